@@ -1,0 +1,93 @@
+//! The stages and the order among them.
+
+use std::any::Any;
+use std::sync::{Arc, OnceLock};
+
+use futures::future::BoxFuture;
+use petgraph::algo::{kosaraju_scc, toposort};
+use petgraph::graph::{DiGraph, NodeIndex};
+
+use crate::execute::{Settled, Shared, settle};
+use crate::failure::Failure;
+use crate::stage::Stage;
+
+pub(crate) type AnyOutput = Arc<dyn Any + Send + Sync>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StageIndex(pub(crate) NodeIndex);
+
+/// Gives later stages a stage's output.
+pub struct Handle<Output> {
+    index: StageIndex,
+    output: Arc<OnceLock<AnyOutput>>,
+    kind: std::marker::PhantomData<fn() -> Output>,
+}
+
+impl<Output> Clone for Handle<Output> {
+    fn clone(&self) -> Self {
+        Self { index: self.index, output: Arc::clone(&self.output), kind: self.kind }
+    }
+}
+
+impl<Output: Send + Sync + 'static> Handle<Output> {
+    pub fn index(&self) -> StageIndex {
+        self.index
+    }
+
+    /// Fails unless the stage has succeeded, which it has for any stage that comes after it.
+    pub fn get(&self) -> Result<Arc<Output>, Failure> {
+        let output = self.output.get().and_then(|output| Arc::clone(output).downcast().ok());
+        output.ok_or_else(|| Failure::internal("a stage's output was read before it was made"))
+    }
+}
+
+pub(crate) type Start = Box<dyn FnOnce(Arc<Shared>, String) -> BoxFuture<'static, Settled> + Send>;
+
+pub(crate) struct Node {
+    pub id: String,
+    pub kind: &'static str,
+    pub start: Option<Start>,
+    pub output: Arc<OnceLock<AnyOutput>>,
+}
+
+#[derive(Default)]
+pub struct Graph {
+    pub(crate) nodes: DiGraph<Node, ()>,
+}
+
+impl Graph {
+    /// `id` must be unique, and the same from one execution to the next.
+    pub fn add<S: Stage>(
+        &mut self,
+        id: String,
+        after: impl IntoIterator<Item = StageIndex>,
+        stage: S,
+    ) -> Handle<S::Output> {
+        let output = Arc::default();
+        let start: Start = Box::new(|shared, id| Box::pin(settle(stage, shared, id)));
+        let index = StageIndex(self.nodes.add_node(Node {
+            id,
+            kind: S::KIND,
+            start: Some(start),
+            output: Arc::clone(&output),
+        }));
+        after.into_iter().for_each(|before| self.order(before, index));
+        Handle { index, output, kind: std::marker::PhantomData }
+    }
+
+    pub fn order(&mut self, before: StageIndex, after: StageIndex) {
+        self.nodes.add_edge(before.0, after.0, ());
+    }
+
+    pub(crate) fn refuse_cycles(&self) -> Result<(), Failure> {
+        let Err(cycle) = toposort(&self.nodes, None) else { return Ok(()) };
+        let mut members =
+            kosaraju_scc(&self.nodes).into_iter().find(|group| group.contains(&cycle.node_id())).unwrap_or_default();
+        members.sort();
+        let ids: Vec<&str> = members.iter().map(|&member| self.nodes[member].id.as_str()).collect();
+        Err(Failure::misuse(
+            format!("these stages wait for each other: {}", ids.join(", ")),
+            "remove one of the dependencies",
+        ))
+    }
+}

@@ -1,0 +1,80 @@
+//! A stage's key: labelled parts, from which come both its digest and the answer to "why did this run".
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use crate::digest::{Digest, Hasher};
+use crate::snapshot::{Kind, Tree};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StageKey(pub Digest);
+
+impl fmt::Display for StageKey {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// Only digests are kept, so no value reaches the disk through a key.
+pub struct Key {
+    values: Vec<(String, Digest)>,
+    trees: Vec<(PathBuf, Arc<Tree>)>,
+}
+
+impl Key {
+    pub(crate) fn new(kind: &str, revision: u32) -> Self {
+        let identity = Hasher::default().field(kind).field(revision.to_le_bytes()).finish();
+        Self { values: vec![("Podwright's version".to_owned(), identity)], trees: Vec::new() }
+    }
+
+    /// `label` is the subject of a sentence such as "the toolchain changed".
+    pub fn add(&mut self, label: impl Into<String>, value: impl AsRef<[u8]>) {
+        self.values.push((label.into(), Digest::of(value)));
+    }
+
+    pub fn add_list(&mut self, label: impl Into<String>, values: impl IntoIterator<Item = impl AsRef<[u8]>>) {
+        let mut hasher = Hasher::default();
+        values.into_iter().for_each(|value| _ = hasher.field(value));
+        self.values.push((label.into(), hasher.finish()));
+    }
+
+    /// Adds every file, labelled with its path below `prefix`.
+    pub fn add_tree(&mut self, prefix: &Path, tree: &Arc<Tree>) {
+        self.trees.push((prefix.to_owned(), Arc::clone(tree)));
+    }
+
+    /// A digest of the parts so far that are not files.
+    pub fn settings_digest(&self) -> Digest {
+        let mut hasher = Hasher::default();
+        self.values.iter().for_each(|(label, digest)| _ = hasher.field(label).field(digest.0));
+        hasher.finish()
+    }
+
+    pub(crate) fn digest(&self) -> StageKey {
+        let mut hasher = Hasher::default();
+        hasher.field(self.settings_digest().0);
+        for (prefix, tree) in &self.trees {
+            hasher.field(prefix.as_os_str().as_encoded_bytes()).field(tree.digest().0);
+        }
+        StageKey(hasher.finish())
+    }
+
+    /// Each part's label, with enough of its digest to tell whether it changed.
+    pub(crate) fn parts(&self) -> Vec<(String, u64)> {
+        let mut parts: Vec<_> = self.values.iter().map(|(label, digest)| (label.clone(), digest.prefix())).collect();
+        for (prefix, tree) in &self.trees {
+            parts.extend(tree.entries().iter().map(|entry| {
+                let label = prefix.join(&entry.path).to_string_lossy().into_owned();
+                match &entry.kind {
+                    Kind::Folder => (label + "/", 0),
+                    Kind::Link(target) => (label, Digest::of(target.as_os_str().as_encoded_bytes()).prefix()),
+                    Kind::File { executable, .. } => {
+                        (label, entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable))
+                    }
+                }
+            }));
+        }
+        parts
+    }
+}

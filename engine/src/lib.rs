@@ -1,0 +1,23 @@
+//! A cached DAG of stages, with the store and the file snapshots that it rests on.
+//!
+//! The rule: a hit returns what a successful run made from exactly these inputs, and a miss is always allowed.
+//! This crate serves the `podwright` program. Its items are not a stable interface.
+
+mod digest;
+mod execute;
+mod failure;
+mod graph;
+mod history;
+mod key;
+mod snapshot;
+mod stage;
+mod store;
+
+pub use digest::{Digest, Hasher};
+pub use execute::{Execution, Outcome, Progress, Report};
+pub use failure::{At, Failure, blocking};
+pub use graph::{Graph, Handle, StageIndex};
+pub use key::{Key, StageKey};
+pub use snapshot::{Entry, Kind, Layout, Rules, Scan, Selection, Tree};
+pub use stage::{Foreseen, Made, Recall, Stage};
+pub use store::{Folder, Lock, Store, Trimmed};

@@ -1,0 +1,89 @@
+//! Reads a snapshot's file. What is read either matches the snapshot or is an error.
+
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest as _, Sha256};
+
+use super::Entry;
+use super::stat_cache::Stat;
+use crate::digest::Digest;
+use crate::failure::{At, Failure};
+
+struct Contents<'a> {
+    entry: &'a Entry,
+    path: PathBuf,
+    file: File,
+    left: u64,
+    hasher: Sha256,
+}
+
+impl Entry {
+    /// Yields exactly `size` bytes. The read that reaches the end checks them, or learns the digest if it was unknown.
+    pub fn open(&self, root: &Path) -> Result<impl Read, Failure> {
+        let path = root.join(&self.path);
+        let file = match File::open(&path) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(changed(&path)),
+            opened => opened.at("read", &path)?,
+        };
+        let mut contents = Contents { entry: self, path, file, left: self.size(), hasher: Sha256::new() };
+        if contents.left == 0 {
+            contents.check()?;
+        }
+        Ok(contents)
+    }
+
+    pub fn read(&self, root: &Path) -> Result<Vec<u8>, Failure> {
+        let mut bytes = vec![0; self.size() as usize];
+        self.open(root)?.read_exact(&mut bytes).at("read", &self.path)?;
+        Ok(bytes)
+    }
+
+    pub(super) fn copy(&self, root: &Path, to: &mut impl Write, target: &Path) -> Result<(), Failure> {
+        let mut contents = self.open(root)?;
+        let mut buffer = vec![0; self.size().min(1 << 17) as usize];
+        loop {
+            match contents.read(&mut buffer).at("read", &self.path)? {
+                0 => return Ok(()),
+                count => to.write_all(&buffer[..count]).at("write", target)?,
+            }
+        }
+    }
+}
+
+impl Contents<'_> {
+    fn check(&mut self) -> Result<(), Failure> {
+        let digest = Digest(self.hasher.finalize_reset().into());
+        // With no digest to compare, an unchanged stat shows that the bytes are those of one moment.
+        let is_whole =
+            self.entry.digest().is_some() || Stat::of(&self.file.metadata().at("read", &self.path)?) == self.entry.stat;
+        if is_whole && *self.entry.digest.get_or_init(|| digest) == digest { Ok(()) } else { Err(changed(&self.path)) }
+    }
+
+    fn read_some(&mut self, buffer: &mut [u8]) -> Result<usize, Failure> {
+        let wanted = buffer.len().min(usize::try_from(self.left).unwrap_or(usize::MAX));
+        if wanted == 0 {
+            return Ok(0);
+        }
+        let count = self.file.read(&mut buffer[..wanted]).at("read", &self.path)?;
+        self.hasher.update(&buffer[..count]);
+        self.left -= count as u64;
+        match (count, self.left) {
+            (0, _) => Err(changed(&self.path)),
+            (_, 0) => self.check().map(|()| count),
+            _ => Ok(count),
+        }
+    }
+}
+
+impl Read for Contents<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.read_some(buffer).map_err(io::Error::other)
+    }
+}
+
+fn changed(path: &Path) -> Failure {
+    let hint = "run again; if a program keeps writing it, leave it out with `exclude`";
+    Failure::new(format!("{} changed while it was being read", path.display()), hint)
+}

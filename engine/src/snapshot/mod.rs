@@ -1,0 +1,181 @@
+//! Snapshots of folders: names, kinds and digests. Contents stay where they are, and are checked whenever they are read.
+
+mod contents;
+mod ignore_rules;
+mod layout;
+mod stat_cache;
+mod walk;
+
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+use std::time::SystemTime;
+
+use rayon::prelude::*;
+
+pub use self::layout::Layout;
+pub(crate) use self::layout::remove_all;
+use self::stat_cache::{Stat, StatCache};
+use crate::digest::{Digest, Hasher};
+use crate::failure::Failure;
+use crate::store::{Lock, Store};
+
+#[derive(Clone, Debug)]
+pub struct Selection {
+    pub root: PathBuf,
+    /// The paths below the root to take. With none, everything is taken.
+    pub only: Vec<PathBuf>,
+    /// Without rules nothing is left out, and ignore files have no say.
+    pub rules: Option<Rules>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Rules {
+    /// Patterns in gitignore syntax, which win over the ignore files.
+    pub exclude: Vec<String>,
+    /// Absolute paths.
+    pub leave_out: Vec<PathBuf>,
+}
+
+impl Selection {
+    pub fn all(root: &Path) -> Self {
+        Self { root: root.to_owned(), only: Vec::new(), rules: None }
+    }
+
+    pub fn only(root: &Path, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
+        Self { only: paths.into_iter().map(Into::into).collect(), ..Self::all(root) }
+    }
+}
+
+/// Of a file's metadata only the executable bit is kept: the rest differs between checkouts of the same sources.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Folder,
+    File { executable: bool, size: u64 },
+    Link(PathBuf),
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    /// Relative to the root.
+    pub path: PathBuf,
+    pub kind: Kind,
+    stat: Stat,
+    digest: OnceLock<Digest>,
+}
+
+impl Entry {
+    /// A file's digest. In a [`Tree`] every file has one.
+    pub fn digest(&self) -> Option<Digest> {
+        self.digest.get().copied()
+    }
+
+    pub fn size(&self) -> u64 {
+        if let Kind::File { size, .. } = self.kind { size } else { 0 }
+    }
+
+    pub fn is_same_as(&self, other: &Entry) -> bool {
+        self.kind == other.kind && self.digest() == other.digest()
+    }
+
+    pub fn hash_into(&self, hasher: &mut Hasher) {
+        hasher.field(self.path.as_os_str().as_encoded_bytes());
+        match &self.kind {
+            Kind::Folder => hasher.field("folder"),
+            Kind::Link(target) => hasher.field("link").field(target.as_os_str().as_encoded_bytes()),
+            Kind::File { executable, .. } => hasher
+                .field(if *executable { "program" } else { "file" })
+                .field(self.digest().map_or([0; 32], |digest| digest.0)),
+        };
+    }
+}
+
+/// A folder that has been walked. Files that the stat cache does not know are not read yet.
+pub struct Scan {
+    root: PathBuf,
+    entries: Vec<Entry>,
+    cache: StatCache,
+    started: SystemTime,
+}
+
+impl Scan {
+    pub fn new(store: &Store, selection: &Selection) -> Result<Self, Failure> {
+        let started = SystemTime::now();
+        let (entries, cache) = rayon::join(|| walk::walk(selection), || StatCache::load(store, selection));
+        let entries = entries?;
+        cache.fill(&entries);
+        Ok(Self { root: selection.root.clone(), entries, cache, started })
+    }
+
+    /// Sorted by path, a folder before what it holds.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    /// Whether this store has never seen the folder.
+    pub fn is_first(&self) -> bool {
+        self.cache.is_new()
+    }
+
+    /// Reads the files whose digests are still unknown.
+    pub fn finish(self) -> Result<Tree, Failure> {
+        self.hash_unknown()?;
+        self.cache.save(&self.entries, self.started);
+        Ok(Tree::new(self.root, self.entries))
+    }
+
+    pub(crate) fn finish_unremembered(self) -> Result<Tree, Failure> {
+        self.hash_unknown()?;
+        Ok(Tree::new(self.root, self.entries))
+    }
+
+    fn hash_unknown(&self) -> Result<(), Failure> {
+        let is_unknown = |entry: &&Entry| matches!(entry.kind, Kind::File { .. }) && entry.digest().is_none();
+        let unknown: Vec<&Entry> = self.entries.iter().filter(is_unknown).collect();
+        unknown.par_iter().try_for_each(|entry| entry.copy(&self.root, &mut std::io::sink(), &self.root))
+    }
+}
+
+#[derive(Debug)]
+pub struct Tree {
+    root: PathBuf,
+    entries: Vec<Entry>,
+    digest: Digest,
+    /// Keeps a tree in the store from being trimmed.
+    _lock: Option<Lock>,
+}
+
+impl Tree {
+    fn new(root: PathBuf, entries: Vec<Entry>) -> Self {
+        let mut hasher = Hasher::default();
+        entries.iter().for_each(|entry| entry.hash_into(&mut hasher));
+        Self { root, entries, digest: hasher.finish(), _lock: None }
+    }
+
+    pub fn scan(store: &Store, selection: &Selection) -> Result<Self, Failure> {
+        Scan::new(store, selection)?.finish()
+    }
+
+    pub(crate) fn moved_to(self, root: PathBuf, lock: Lock) -> Self {
+        Self { root, _lock: Some(lock), ..self }
+    }
+
+    pub fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Sorted by path, a folder before what it holds.
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
+    }
+
+    pub fn find(&self, path: &Path) -> Option<&Entry> {
+        self.entries
+            .binary_search_by(|entry| entry.path.as_path().cmp(path))
+            .ok()
+            .map(|position| &self.entries[position])
+    }
+
+    pub fn digest(&self) -> Digest {
+        self.digest
+    }
+}

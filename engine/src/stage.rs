@@ -1,0 +1,73 @@
+//! What a stage is. It looks at the world in one step and works in another; only the engine hashes, locks and commits.
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::failure::Failure;
+use crate::key::{Key, StageKey};
+
+pub trait Stage: Send + Sync + 'static {
+    /// What `observe` saw. All of it that can affect the output must be in the key.
+    type Facts: Send + Sync;
+    /// What is stored under the key.
+    type Record: Serialize + DeserializeOwned + Send;
+    type Output: Send + Sync + 'static;
+
+    const KIND: &'static str;
+    /// Raised whenever the same inputs would give another output.
+    const REVISION: u32;
+    /// The stage mostly waits, guards itself against running twice, and ends by itself when the execution is
+    /// cancelled. It takes no slot and no lock.
+    const WAITS: bool = false;
+
+    fn observe(&self, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
+
+    /// Checks that an earlier result still holds.
+    fn recall(
+        &self,
+        key: StageKey,
+        facts: &Self::Facts,
+        record: Option<Self::Record>,
+    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send;
+
+    fn run(
+        &self,
+        key: StageKey,
+        facts: Self::Facts,
+    ) -> impl Future<Output = Result<Made<Self::Output, Self::Record>, Failure>> + Send;
+
+    /// What `run` would do, as far as that is known without changing anything.
+    fn foresee(
+        &self,
+        _key: StageKey,
+        _facts: Self::Facts,
+    ) -> impl Future<Output = Result<Foreseen<Self::Output>, Failure>> + Send {
+        async { Ok(Foreseen { output: None, found: None }) }
+    }
+}
+
+pub enum Recall<Output> {
+    Hit(Output),
+    /// The engine finds the reason, by comparing keys.
+    Miss,
+    MissBecause(String),
+}
+
+pub struct Made<Output, Record> {
+    pub output: Output,
+    /// `None` leaves no trace, so that the stage runs again.
+    pub record: Option<Record>,
+    /// Where the result was found, if no work was needed after all.
+    pub found: Option<String>,
+}
+
+impl<Output, Record> Made<Output, Record> {
+    pub fn new(output: Output, record: Option<Record>) -> Self {
+        Self { output, record, found: None }
+    }
+}
+
+pub struct Foreseen<Output> {
+    pub output: Option<Output>,
+    pub found: Option<String>,
+}

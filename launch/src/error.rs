@@ -1,0 +1,41 @@
+//! Errors, each with a remedy.
+
+use std::path::Path;
+
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    pub message: String,
+    pub hint: String,
+    pub(crate) kind: Kind,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    Lasting,
+    /// Trying again may work.
+    Passing,
+    /// The request was wrong.
+    Misuse,
+}
+
+impl Error {
+    pub(crate) fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { message: message.into(), hint: hint.into(), kind: Kind::Lasting }
+    }
+
+    pub(crate) fn misuse(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { kind: Kind::Misuse, ..Self::new(message, hint) }
+    }
+
+    pub(crate) fn io<'a>(action: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Self + 'a {
+        move |error| {
+            let hint = "check its permissions and free space; XDG_STATE_HOME moves run records";
+            Self::new(format!("cannot {action} {}: {error}", path.display()), hint)
+        }
+    }
+
+    pub fn is_misuse(&self) -> bool {
+        self.kind == Kind::Misuse
+    }
+}

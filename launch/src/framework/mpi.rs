@@ -1,0 +1,81 @@
+//! MPI over ssh: rank 0 runs the command, and the other ranks serve ssh. Locally all slots are rank 0's.
+
+use std::io::Read;
+
+use ssh_key::private::Ed25519Keypair;
+use ssh_key::{LineEnding, PrivateKey};
+
+use super::{Addresses, members};
+use crate::error::Error;
+use crate::record::Run;
+
+/// Where the script expects the keys, and where it keeps ssh's configuration.
+pub(crate) const KEYS_MOUNT: &str = "/podwright/ssh";
+const SSH_ARGUMENTS: &str = "-F /dev/shm/podwright-ssh/config";
+
+pub(super) fn files(run: &Run, addresses: &Addresses) -> Vec<(&'static str, String)> {
+    let slots: Vec<(String, u32)> = if addresses.is_local {
+        vec![("localhost".to_owned(), members(&run.gang).map(|(_, slots)| slots).sum())]
+    } else {
+        // mpirun knows its own host name, and starts those processes without ssh.
+        let host = |rank: usize| if rank == 0 { run.host_name(0) } else { addresses.peers[rank].0.clone() };
+        members(&run.gang).filter(|(_, slots)| *slots > 0).map(|(rank, slots)| (host(rank), slots)).collect()
+    };
+    vec![
+        ("mpi.sh", include_str!("mpi.sh").to_owned()),
+        ("mpi-workers", members(&run.gang).skip(1).map(|(rank, _)| format!("{}\n", addresses.peers[rank].0)).collect()),
+        ("openmpi-hosts", slots.iter().map(|(host, slots)| format!("{host} slots={slots}\n")).collect()),
+        ("hydra-hosts", slots.iter().map(|(host, slots)| format!("{host}:{slots}\n")).collect()),
+    ]
+}
+
+/// For Open MPI 4 and 5, MPICH and Intel MPI alike. Each ignores the others'.
+pub(super) fn variables(addresses: &Addresses) -> Vec<(&'static str, String)> {
+    let (openmpi, hydra) = (format!("{}/openmpi-hosts", addresses.shared), format!("{}/hydra-hosts", addresses.shared));
+    let mut variables = vec![
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("OMPI_MCA_orte_default_hostfile", &openmpi),
+        ("PRTE_MCA_prte_default_hostfile", &openmpi),
+        // Ranks that share a machine would each bind their processes to its first cores.
+        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+        ("PRTE_MCA_hwloc_default_binding_policy", "none"),
+        ("HYDRA_HOST_FILE", &hydra),
+        ("I_MPI_HYDRA_HOST_FILE", &hydra),
+    ];
+    if !addresses.is_local {
+        variables.extend([
+            ("OMPI_MCA_orte_keep_fqdn_hostnames", "true"),
+            ("PRTE_MCA_prte_keep_fqdn_hostnames", "true"),
+            ("OMPI_MCA_plm_rsh_args", SSH_ARGUMENTS),
+            ("PRTE_MCA_plm_ssh_args", SSH_ARGUMENTS),
+            ("HYDRA_LAUNCH_EXTRA_ARGS", SSH_ARGUMENTS),
+            ("I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", SSH_ARGUMENTS),
+            // Hydra's workers call back to the launcher, whose host name they cannot resolve.
+            ("HYDRA_IFACE", "eth0"),
+            ("I_MPI_HYDRA_IFACE", "eth0"),
+        ]);
+    }
+    variables.into_iter().map(|(name, value)| (name, value.to_owned())).collect()
+}
+
+pub(super) fn command(rank: usize, command: Option<Vec<String>>, addresses: &Addresses) -> Vec<String> {
+    let script = |task: &str| vec!["/bin/sh".to_owned(), format!("{}/mpi.sh", addresses.shared), task.to_owned()];
+    match (rank, addresses.is_local) {
+        (0, true) => command.unwrap_or_default(),
+        (0, false) => [script("launch"), command.unwrap_or_default()].concat(),
+        (_, true) => script("idle"),
+        (_, false) => script("serve"),
+    }
+}
+
+/// A new pair, which serves as both host key and user key, by file name.
+pub(crate) fn keys() -> Result<[(&'static str, String); 2], Error> {
+    let make = || {
+        let mut seed = [0; 32];
+        std::fs::File::open("/dev/urandom")?.read_exact(&mut seed)?;
+        let key = PrivateKey::from(Ed25519Keypair::from_seed(&seed));
+        Ok([("key", key.to_openssh(LineEnding::LF)?.to_string()), ("key.pub", key.public_key().to_openssh()? + "\n")])
+    };
+    make().map_err(|error: ssh_key::Error| Error::new(format!("cannot make an ssh key: {error}"), "run again"))
+}

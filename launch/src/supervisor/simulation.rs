@@ -1,0 +1,256 @@
+//! Drives `decide` through random histories: failures, lost nodes, stale views, crashes and two supervisors at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use fastrand::Rng;
+use serde_json::json;
+
+use super::decide::{Step, View, decide};
+use crate::backend::{Hope, RankId, RankState, Seen};
+use crate::record::{Fault, Gang, Phase, State, Status};
+
+fn gang(ranks: usize, helpers: usize, restarts: u32) -> Gang {
+    let rank = |index| json!({"role": "r", "index": index, "helper": index >= ranks, "shape": 0});
+    let policy = json!({"framework": "none", "spread": false, "exclusive": false, "restarts": restarts, "startTimeoutSeconds": 900});
+    let ranks: Vec<_> = (0..ranks + helpers).map(rank).collect();
+    let shapes = json!([{"settings": {}}]);
+    let gang = json!({"backend": "local", "policy": policy, "ranks": ranks, "shapes": shapes, "inputs": {}, "imagePullSecrets": []});
+    serde_json::from_value(gang).unwrap()
+}
+
+struct World {
+    gang: Gang,
+    now: u64,
+    status: Status,
+    pods: BTreeMap<RankId, Seen>,
+    /// Ranks that were given up on, and may run on behind a silent node.
+    abandoned: BTreeSet<RankId>,
+    /// The attempts whose addresses exist.
+    addresses: BTreeSet<u32>,
+    /// Ranks that finished their work without being told to stop.
+    completed: BTreeSet<RankId>,
+    /// Ranks that were created while their attempt was the one on record.
+    members: BTreeSet<RankId>,
+    /// The attempts whose addresses a supervisor with an old record made again.
+    revived: BTreeSet<u32>,
+    past: Vec<BTreeMap<RankId, Seen>>,
+}
+
+#[derive(Default)]
+struct Supervisor {
+    status: Option<Status>,
+    ranks: BTreeMap<RankId, Seen>,
+    fresh: bool,
+    released: Option<u32>,
+    refused: Option<u32>,
+    cancel: bool,
+    /// Decided, and not yet carried out.
+    pending: Option<Step>,
+    done: bool,
+}
+
+impl World {
+    fn change(&mut self, rng: &mut Rng, calm: bool) {
+        self.now += rng.u64(0..4000);
+        let Some(id) = rng.choice(self.pods.keys()).copied() else { return };
+        let (pod, roll) = (self.pods.get_mut(&id).unwrap(), if calm { 99 } else { rng.u32(0..100) });
+        let next = match (pod.state, roll) {
+            (RankState::Unreachable, 0..10) => RankState::Running,
+            (RankState::Unreachable, _) => return,
+            (_, 0..2) => return drop(self.pods.remove(&id)),
+            _ if !pod.alive => return,
+            _ if pod.stopping.is_some() => [RankState::Succeeded, RankState::Failed(Fault::Exit)][rng.usize(..2)],
+            (RankState::Waiting(_), 2..5) => RankState::Waiting([Hope::Slim, Hope::None][rng.usize(..2)]),
+            (RankState::Waiting(Hope::None), _) => return,
+            (RankState::Waiting(_), _) => RankState::Running,
+            (_, 2..10) => RankState::Failed([Fault::Exit, Fault::OutOfMemory, Fault::Evicted][rng.usize(..3)]),
+            (_, 10..14) => RankState::Unreachable,
+            (_, 60..) if !self.gang.only_serves(id.rank) => {
+                self.completed.insert(id);
+                RankState::Succeeded
+            }
+            _ => return,
+        };
+        (pod.state, pod.since, pod.alive) =
+            (next, self.now, !matches!(next, RankState::Succeeded | RankState::Failed(_)));
+        self.past.push(self.pods.clone());
+    }
+
+    fn act(&mut self, supervisor: &mut Supervisor, step: Step, rng: &mut Rng, calm: bool) {
+        let known = supervisor.status.clone().unwrap();
+        let was_fresh = std::mem::take(&mut supervisor.fresh);
+        match step {
+            Step::Record(status) if self.status.serial == known.serial => {
+                assert!(!self.status.is_finished(), "a finished run changed");
+                self.status = status;
+                supervisor.status = Some(self.status.clone());
+            }
+            Step::Record(_) => supervisor.status = Some(self.status.clone()),
+            Step::Refresh => {
+                (supervisor.status, supervisor.ranks, supervisor.fresh) =
+                    (Some(self.status.clone()), self.pods.clone(), true)
+            }
+            Step::Create(_) if !calm && rng.u32(0..40) == 0 => supervisor.refused = Some(known.attempt),
+            Step::Create(ranks) => {
+                let is_current = self.status.serial == known.serial;
+                self.addresses.insert(known.attempt);
+                self.revived.extend((!is_current).then_some(known.attempt));
+                // Sometimes only a part of the gang is made before something else happens.
+                for rank in ranks.into_iter().take(rng.usize(1..6)) {
+                    let id = RankId { attempt: known.attempt, rank };
+                    if !self.pods.contains_key(&id) {
+                        self.pods.insert(id, Seen { since: self.now, ..Seen::new(id, RankState::Waiting(Hope::Good)) });
+                        _ = if is_current { self.members.insert(id) } else { self.members.remove(&id) };
+                    }
+                    supervisor.ranks.insert(id, self.pods[&id].clone());
+                }
+            }
+            Step::Stop(ids) => {
+                for id in ids {
+                    if let Some(pod) = self.pods.get_mut(&id).filter(|pod| pod.stopping.is_none()) {
+                        (pod.stopping, pod.since) = (Some(Duration::from_secs(5)), self.now);
+                    }
+                    supervisor.ranks.remove(&id);
+                    supervisor.ranks.extend(self.pods.get(&id).map(|pod| (id, pod.clone())));
+                }
+            }
+            Step::Abandon(ids) => {
+                for id in ids {
+                    self.abandoned.extend(self.pods.remove(&id).filter(|pod| pod.alive).map(|_| id));
+                    supervisor.ranks.remove(&id);
+                }
+            }
+            Step::Release => {
+                self.addresses.remove(&known.attempt);
+                (supervisor.released, supervisor.fresh) = (Some(known.attempt), was_fresh);
+            }
+            Step::Wait => {
+                let age = if calm { 0 } else { rng.usize(0..6) };
+                supervisor.ranks = if age == 0 {
+                    self.pods.clone()
+                } else {
+                    self.past.iter().rev().nth(age).cloned().unwrap_or_default()
+                };
+                supervisor.status = Some(if calm || rng.bool() { self.status.clone() } else { known });
+            }
+            Step::Done => supervisor.done = true,
+        }
+    }
+
+    fn check(&self) {
+        let attempt = self.status.attempt;
+        assert!(attempt <= self.gang.policy.restarts + 1, "too many restarts");
+        for pod in self.pods.values().filter(|pod| pod.alive && self.members.contains(&pod.id)) {
+            assert_eq!(pod.id.attempt, attempt, "ranks of two attempts run together");
+            assert!(!self.status.is_finished(), "a rank outlives its run");
+        }
+        for id in self.abandoned.iter().filter(|id| id.attempt < attempt && !self.revived.contains(&id.attempt)) {
+            assert!(!self.addresses.contains(&id.attempt), "an abandoned rank was not cut off");
+        }
+        if self.status.state() == State::Succeeded {
+            let mut needed = (0..self.gang.ranks.len()).filter(|rank| !self.gang.only_serves(*rank));
+            assert!(
+                needed.all(|rank| self.completed.contains(&RankId { attempt, rank })),
+                "a failed gang is called a success"
+            );
+        }
+    }
+}
+
+fn history(seed: u64) -> Status {
+    let mut rng = Rng::with_seed(seed);
+    let mut world = World {
+        gang: gang(rng.usize(1..4), rng.usize(0..2), rng.u32(0..3)),
+        now: 0,
+        status: Status::new(0),
+        pods: BTreeMap::new(),
+        abandoned: BTreeSet::new(),
+        addresses: BTreeSet::new(),
+        completed: BTreeSet::new(),
+        members: BTreeSet::new(),
+        revived: BTreeSet::new(),
+        past: Vec::new(),
+    };
+    let mut supervisors = [Supervisor::default(), Supervisor::default()];
+    for turn in 0..3000 {
+        // Faults stop at some point, or no history could be sure to end.
+        let calm = turn > 300;
+        let supervisor = &mut supervisors[rng.usize(..2)];
+        match rng.u32(0..1000) {
+            0..300 => world.change(&mut rng, calm),
+            300..320 if !calm => *supervisor = Supervisor::default(),
+            320 if !calm => supervisor.cancel = true,
+            _ if supervisor.done => {}
+            _ => match supervisor.pending.take() {
+                Some(step) => world.act(supervisor, step, &mut rng, calm),
+                None => {
+                    if supervisor.status.is_none() {
+                        (supervisor.status, supervisor.ranks) = (Some(world.status.clone()), world.pods.clone());
+                    }
+                    let status = supervisor.status.as_ref().unwrap();
+                    let view = View {
+                        ranks: &supervisor.ranks.values().cloned().collect::<Vec<_>>(),
+                        fresh: supervisor.fresh,
+                        released: supervisor.released == Some(status.attempt),
+                        refusal: (supervisor.refused == Some(status.attempt)).then_some("quota"),
+                        cancel: supervisor.cancel,
+                        lag: Duration::from_secs(1),
+                        now: world.now,
+                    };
+                    supervisor.pending = Some(decide(&world.gang, status, &view));
+                }
+            },
+        }
+        world.check();
+        if supervisors.iter().all(|supervisor| supervisor.done) {
+            return world.status;
+        }
+    }
+    panic!("history {seed} does not end: {:?}", world.status);
+}
+
+#[test]
+fn ten_thousand_histories_keep_the_rules_and_end() {
+    let endings: Vec<Status> = (0..10_000).map(history).collect();
+    for state in [State::Succeeded, State::Failed, State::Cancelled] {
+        let restarted = endings.iter().filter(|status| status.state() == state && status.attempt > 1).count();
+        assert!(restarted > 20, "only {restarted} histories restarted and ended as {state}");
+    }
+    for fault in [Fault::Exit, Fault::Deleted, Fault::NodeLost, Fault::CannotStart, Fault::Refused] {
+        assert!(
+            endings.iter().flat_map(|status| &status.causes).any(|cause| cause.fault == fault),
+            "{fault:?} never occurred"
+        );
+    }
+}
+
+fn blamed(ranks: &[(RankState, Option<i32>, u64)]) -> Option<usize> {
+    let seen = ranks.iter().enumerate().map(|(rank, &(state, exit_code, ended))| Seen {
+        exit_code,
+        ended: Some(ended),
+        ..Seen::new(RankId { attempt: 1, rank }, state)
+    });
+    let ranks: Vec<Seen> = seen.collect();
+    let view = View {
+        ranks: &ranks,
+        fresh: true,
+        released: false,
+        refusal: None,
+        cancel: false,
+        lag: Duration::from_secs(1),
+        now: 9000,
+    };
+    match decide(&gang(ranks.len(), 0, 0), &Status { phase: Phase::Launched, ..Status::new(0) }, &view) {
+        Step::Record(status) => status.causes[0].rank,
+        other => panic!("{other:?}"),
+    }
+}
+
+#[test]
+fn ranks_that_died_of_a_peer_are_not_blamed() {
+    let exit = |code, ended| (RankState::Failed(Fault::Exit), Some(code), ended);
+    assert_eq!(blamed(&[exit(1, 5000), exit(1, 3000), exit(7, 4000)]), Some(1));
+    assert_eq!(blamed(&[exit(1, 3000), exit(7, 3000)]), Some(1));
+    assert_eq!(blamed(&[exit(1, 2000), (RankState::Failed(Fault::OutOfMemory), Some(137), 3000)]), Some(1));
+}

@@ -1,0 +1,160 @@
+//! Finds a login where Docker, Podman and CI systems keep it.
+//!
+//! docker_credential is not used: it runs helpers with no time-out, puts their output in its errors, and reads the
+//! files in another order than Docker and Podman do.
+
+use std::path::PathBuf;
+use std::process::Stdio;
+
+use base64::prelude::*;
+use serde_json::Value;
+use tokio::io::AsyncWriteExt;
+
+use super::Settings;
+use crate::reference::{DOCKER_HUB, Repository};
+
+const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
+
+/// Has no `Debug`, so that it cannot be printed by accident.
+#[derive(Clone)]
+pub(super) enum Credential {
+    Password { user: String, password: String },
+    Identity(String),
+    Token(String),
+}
+
+#[derive(Default)]
+pub(super) struct Login {
+    pub credential: Option<Credential>,
+    /// Where the credential came from, or what went wrong while looking.
+    pub origin: Option<String>,
+}
+
+impl Credential {
+    pub(super) fn secret(&self) -> &str {
+        match self {
+            Self::Password { password: secret, .. } | Self::Identity(secret) | Self::Token(secret) => secret,
+        }
+    }
+}
+
+/// A broken file or helper is remembered and passed over, since a public image needs no login at all.
+pub(super) async fn find(settings: &Settings, repository: &Repository) -> Login {
+    let variables = [(settings.own_host.as_deref(), "PODWRIGHT_REGISTRY_USERNAME", "PODWRIGHT_REGISTRY_PASSWORD")];
+    if let Some(login) = variables.into_iter().find_map(|names| from_variables(settings, repository, names)) {
+        return login;
+    }
+    let files = [
+        settings.variable("REGISTRY_AUTH_FILE").map(PathBuf::from),
+        settings.path("DOCKER_CONFIG", "config.json"),
+        settings.path("XDG_RUNTIME_DIR", "containers/auth.json"),
+        settings.config_home("containers/auth.json"),
+        settings.path("HOME", ".docker/config.json").filter(|_| settings.variable("DOCKER_CONFIG").is_none()),
+    ];
+    let inline = settings.variable("DOCKER_AUTH_CONFIG").map(|text| ("DOCKER_AUTH_CONFIG".to_owned(), Ok(text.into())));
+    let stored: Vec<(String, std::io::Result<Vec<u8>>)> = files
+        .into_iter()
+        .flatten()
+        .filter(|path| path.exists())
+        .map(|path| (path.display().to_string(), std::fs::read(path)))
+        .collect();
+    let mut trouble = None;
+    for (origin, bytes) in inline.into_iter().chain(stored) {
+        let config = bytes
+            .ok()
+            .and_then(|bytes| serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).ok());
+        let found = match config {
+            Some(config) => from_config(settings, &config, repository).await,
+            None => Err("it cannot be read as JSON".to_owned()),
+        };
+        match found {
+            Ok(Some(credential)) => return Login { credential: Some(credential), origin: Some(origin) },
+            Ok(None) => {}
+            Err(fault) => _ = trouble.get_or_insert(format!("{origin}: {fault}")),
+        }
+    }
+    let gitlab = (settings.variable("CI_REGISTRY"), "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD");
+    from_variables(settings, repository, gitlab).unwrap_or(Login { credential: None, origin: trouble })
+}
+
+fn from_variables(
+    settings: &Settings,
+    repository: &Repository,
+    (host, user, password): (Option<&str>, &str, &str),
+) -> Option<Login> {
+    host.filter(|host| *host == repository.host)?;
+    let credential = Credential::Password {
+        user: settings.variable(user)?.to_owned(),
+        password: settings.variable(password)?.to_owned(),
+    };
+    Some(Login { credential: Some(credential), origin: Some(password.to_owned()) })
+}
+
+async fn from_config(
+    settings: &Settings,
+    config: &Value,
+    repository: &Repository,
+) -> Result<Option<Credential>, String> {
+    let helper = best_entry(&config["credHelpers"], repository).unwrap_or(&config["credsStore"]);
+    let from_helper = match helper.as_str().filter(|helper| !helper.is_empty()) {
+        Some(helper) => ask_helper(settings, helper, &repository.host).await,
+        None => Ok(None),
+    };
+    match (from_helper, best_entry(&config["auths"], repository).and_then(from_entry)) {
+        (Ok(None) | Err(_), Some(inline)) => Ok(Some(inline)),
+        (from_helper, _) => from_helper,
+    }
+}
+
+/// Docker's keys may be URLs. Podman's may hold a path, and the longest wins.
+fn best_entry<'a>(map: &'a Value, repository: &Repository) -> Option<&'a Value> {
+    let name = format!("{repository}/");
+    let matching = map.as_object()?.iter().filter_map(|(key, entry)| {
+        let key = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest.split('/').next().unwrap_or(rest));
+        let key = key.replacen("index.docker.io", DOCKER_HUB, 1).replacen("registry-1.docker.io", DOCKER_HUB, 1);
+        name.starts_with(&format!("{}/", key.trim_end_matches('/'))).then_some((key.len(), entry))
+    });
+    matching.max_by_key(|(length, _)| *length).map(|(_, entry)| entry)
+}
+
+fn from_entry(entry: &Value) -> Option<Credential> {
+    let text = |key: &str| entry[key].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
+    let pair = text("auth").and_then(|auth| String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok());
+    let pair =
+        pair.and_then(|pair| pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned())));
+    (text("identitytoken").map(Credential::Identity)).or_else(|| text("registrytoken").map(Credential::Token)).or_else(
+        || {
+            pair.or_else(|| text("username").zip(text("password")))
+                .map(|(user, password)| Credential::Password { user, password })
+        },
+    )
+}
+
+/// Nothing that the helper prints reaches a message.
+async fn ask_helper(settings: &Settings, helper: &str, host: &str) -> Result<Option<Credential>, String> {
+    let program = format!("docker-credential-{helper}");
+    if helper.contains('/') {
+        return Err(format!("{program:?} is not a program's name"));
+    }
+    let mut command = tokio::process::Command::new(&program);
+    command.arg("get").envs(&settings.environment).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let ask = async {
+        let mut child = command.kill_on_drop(true).spawn()?;
+        if let Some(mut input) = child.stdin.take() {
+            _ = input.write_all(if host == DOCKER_HUB { DOCKER_HUB_KEY } else { host }.as_bytes()).await;
+        }
+        child.wait_with_output().await
+    };
+    let output =
+        tokio::time::timeout(settings.timeout, ask).await.map_err(|_| format!("{program} did not answer in time"))?;
+    let output = output.map_err(|error| format!("cannot run {program}: {error}"))?;
+    let reply: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
+    match (reply["Username"].as_str(), reply["Secret"].as_str()) {
+        (Some("<token>"), Some(secret)) => Ok(Some(Credential::Identity(secret.to_owned()))),
+        (Some(user), Some(secret)) if !secret.is_empty() => {
+            Ok(Some(Credential::Password { user: user.into(), password: secret.into() }))
+        }
+        _ if output.status.success() || String::from_utf8_lossy(&output.stdout).contains("not found") => Ok(None),
+        _ => Err(format!("{program} failed ({})", output.status)),
+    }
+}

@@ -1,0 +1,241 @@
+//! Converts a Kubeflow job into a workflow. What does not carry over is named.
+
+mod manifest;
+mod pod;
+mod write;
+
+use self::manifest::{Manifest, Notes};
+use self::write::{Map, Out};
+use crate::model::Framework;
+use crate::problem::{Problem, Problems, Source};
+use crate::yaml::{self, Entry, Node};
+
+pub struct Imported {
+    pub workflow: String,
+    /// What was left out or works differently, each at its place in the manifest.
+    pub notes: Problems,
+}
+
+/// The kinds of job: the key of their replica specs, and the name of the container that is the rank.
+const KINDS: [(&str, Framework, &str, &str); 4] = [
+    ("PyTorchJob", Framework::Torch, "pytorchReplicaSpecs", "pytorch"),
+    ("TFJob", Framework::Tensorflow, "tfReplicaSpecs", "tensorflow"),
+    ("JAXJob", Framework::Jax, "jaxReplicaSpecs", "jax"),
+    ("MPIJob", Framework::Mpi, "mpiReplicaSpecs", "mpi"),
+];
+
+pub fn import_kubeflow(source: &Source) -> Result<Imported, Problems> {
+    let refuse = |problem| source.problems(vec![problem]);
+    let documents = yaml::parse(&source.text).map_err(refuse)?;
+    let documents = documents.iter().flat_map(|node| node.get("items").map_or(std::slice::from_ref(node), Node::items));
+    let (mut notes, mut top, mut jobs) = (Notes::default(), Map::default(), Map::default());
+    let mut cluster = Map::default();
+    for node in documents {
+        let kind = node.get("kind").and_then(Node::text).unwrap_or("document");
+        let Some(&(_, framework, replicas, container)) = KINDS.iter().find(|known| known.0 == kind) else {
+            notes.add(node.span, format!("this {kind} is not converted"), "apply it with kubectl as before");
+            continue;
+        };
+        let mut manifest = Manifest::new(node);
+        manifest.skip(&["apiVersion", "kind", "status"]);
+        let name = read_metadata(manifest.take("metadata"), &mut cluster, &mut notes);
+        let spec =
+            manifest.take("spec").ok_or_else(|| refuse(Problem::at(node.span, "this job has no `spec`", "add it")))?;
+        manifest.finish(&mut notes);
+        let job = Conversion { framework, container, notes: &mut notes }.job(spec, replicas).map_err(refuse)?;
+        let job_name = if jobs.is_empty() { "train".to_owned() } else { jobs.unused(&name) };
+        if jobs.is_empty() {
+            top.set("version", Out::plain("1"));
+            top.set("name", Out::text(&name));
+        }
+        jobs.set(&job_name, Out::Map(job));
+    }
+    if jobs.is_empty() {
+        let message = format!("{} holds no Kubeflow job", source.path.display());
+        return Err(refuse(Problem::general(message, "import reads PyTorchJob, TFJob, MPIJob and JAXJob")));
+    }
+    top.set("backend", Out::plain("kubernetes"));
+    top.set_filled("kubernetes", Out::Map(cluster));
+    top.set("jobs", Out::Map(jobs));
+    Ok(Imported { workflow: top.to_yaml(), notes: source.problems(notes.0) })
+}
+
+fn read_metadata(node: Option<&Node>, cluster: &mut Map, notes: &mut Notes) -> String {
+    let Some(node) = node else { return "imported".to_owned() };
+    let mut metadata = Manifest::new(node);
+    metadata.skip(&["uid", "resourceVersion", "creationTimestamp", "generation", "managedFields"]);
+    let (name, prefix) = (metadata.text("name"), metadata.text("generateName"));
+    if let Some(namespace) = metadata.take("namespace") {
+        match cluster.get("namespace") {
+            Some(first) if *first != Out::of(namespace) => {
+                notes.add(
+                    namespace.span,
+                    "a workflow has one namespace, and the first job's is kept",
+                    "import this job apart",
+                );
+            }
+            _ => cluster.set("namespace", Out::of(namespace)),
+        }
+    }
+    metadata.finish(notes);
+    tidy_name(name.or(prefix).unwrap_or(""))
+}
+
+fn tidy_name(text: &str) -> String {
+    let tidy = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    let name: String = text.chars().take(60).map(tidy).collect();
+    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("imported").to_owned()
+}
+
+struct Conversion<'a> {
+    framework: Framework,
+    container: &'a str,
+    notes: &'a mut Notes,
+}
+
+impl Conversion<'_> {
+    fn job(&mut self, node: &Node, replicas_key: &str) -> Result<Map, Problem> {
+        let mut spec = Manifest::new(node);
+        if let Some(policy) = spec.take("elasticPolicy") {
+            let hint = "a gang has a fixed size: remove `elasticPolicy`, and use `restarts` with checkpoints";
+            return Err(Problem::at(policy.span, "jobs with an `elasticPolicy` cannot be imported", hint));
+        }
+        let replicas = spec.take(replicas_key).filter(|node| !node.entries().is_empty());
+        let replicas =
+            replicas.ok_or_else(|| Problem::at(node.span, format!("this job has no `{replicas_key}`"), "add them"))?;
+        let mut job = Map::default();
+        job.set("framework", Out::plain(&self.framework.to_string()));
+        self.run_policy(spec.take("runPolicy"), replicas, &mut job);
+
+        let processes = spec.take("nprocPerNode").or_else(|| spec.take("slotsPerWorker"));
+        let launcher_computes = spec.text("runLauncherAsWorker") == Some("true");
+        // Every implementation's variables are set, and all workers must succeed in any case.
+        spec.skip(&["mpiImplementation", "successPolicy"]);
+        if let Some(path) = spec.take("sshAuthMountPath") {
+            self.notes.add(
+                path.span,
+                "`sshAuthMountPath` is not needed",
+                "Podwright gives ssh and sshd their keys itself",
+            );
+        }
+        spec.finish(self.notes);
+
+        let mut entries: Vec<&Entry> = replicas.entries().iter().collect();
+        entries.sort_by_key(|entry| !matches!(&*entry.key.to_lowercase(), "master" | "chief" | "launcher"));
+        let mut roles = Map::default();
+        for entry in entries {
+            let kind = match tidy_name(&entry.key) {
+                kind if kind == "master" && self.framework == Framework::Tensorflow => "chief".to_owned(),
+                kind => kind,
+            };
+            let mut role = self.role(entry, &kind)?;
+            match kind.as_str() {
+                "launcher" if !launcher_computes => role.set("processes", Out::plain("0")),
+                _ => self.processes(processes, &mut role, entry),
+            }
+            self.add_role(&mut roles, &kind, role, entry);
+        }
+        let (defaults, roles) = write::share_defaults(roles);
+        job.set_filled("defaults", Out::Map(defaults));
+        job.set("roles", Out::List(roles));
+        Ok(job)
+    }
+
+    fn run_policy(&mut self, node: Option<&Node>, replicas: &Node, job: &mut Map) {
+        let mut restarts = None;
+        if let Some(node) = node {
+            let mut policy = Manifest::new(node);
+            restarts = policy.take("backoffLimit").map(Out::of);
+            if let Some(seconds) = policy.text("activeDeadlineSeconds") {
+                job.set("timeout", Out::text(&format!("{seconds}s")));
+            }
+            for key in ["cleanPodPolicy", "ttlSecondsAfterFinished"] {
+                if let Some(value) = policy.take(key) {
+                    let hint = "ranks are stopped when the job ends, and their pods stay until `podwright gc`";
+                    self.notes.add(value.span, format!("`{key}` does not carry over"), hint);
+                }
+            }
+            if let Some(value) = policy.take("schedulingPolicy") {
+                let hint = "name your scheduler: `gang: {scheduler: volcano, queue: NAME}`";
+                self.notes.add(value.span, "`schedulingPolicy` does not carry over", hint);
+            }
+            policy.finish(self.notes);
+        }
+        let mut policies = replicas.entries().iter().filter_map(|entry| entry.node.get("restartPolicy"));
+        if let Some(policy) = policies.find(|policy| policy.text() != Some("Never")) {
+            let hint = "`restarts` says how often, and `restarts: 0` turns it off";
+            self.notes.add(policy.span, "a failure now restarts the whole gang, not one pod", hint);
+            restarts.get_or_insert(Out::plain("3"));
+        }
+        if let Some(restarts) = restarts {
+            job.set("restarts", restarts);
+        }
+    }
+
+    fn role(&mut self, entry: &Entry, kind: &str) -> Result<Map, Problem> {
+        let mut replica = Manifest::new(&entry.node);
+        let mut role = Map::default();
+        if let Some(count) = replica.take("replicas").filter(|count| count.text() != Some("1")) {
+            role.set("replicas", Out::of(count));
+        }
+        if self.framework == Framework::Tensorflow && matches!(kind, "ps" | "evaluator") {
+            role.set("helper", Out::plain("true"));
+        }
+        replica.skip(&["restartPolicy"]);
+        let template = replica.take("template").unwrap_or(&entry.node);
+        replica.finish(self.notes);
+        pod::convert(template, self.container, &mut role, self.notes)?;
+
+        if self.framework == Framework::Mpi && kind != "launcher" {
+            role.remove("command");
+            let hint = "the image needs sshd, which Podwright starts in place of the worker's command";
+            self.notes.add(entry.key_span, "MPI workers are reached over ssh, on port 2222", hint);
+        } else if self.framework == Framework::Mpi && role.get("command").is_none() {
+            let hint = "write the image's entrypoint and its arguments as the container's `command`";
+            return Err(Problem::at(entry.key_span, "the launcher has no `command`", hint));
+        }
+        if self.framework == Framework::Jax {
+            let names = [
+                ("COORDINATOR_ADDRESS", "leader"),
+                ("COORDINATOR_PORT", "port"),
+                ("NUM_PROCESSES", "size"),
+                ("PROCESS_ID", "rank"),
+            ];
+            for (name, expression) in names {
+                role.child("env").set(name, Out::expression(expression));
+            }
+        }
+        Ok(role)
+    }
+
+    fn processes(&mut self, node: Option<&Node>, role: &mut Map, entry: &Entry) {
+        let gpus = role.get("resources").and_then(|resources| resources.get("gpu")).cloned();
+        let uses_torchrun =
+            role.get("command").is_some_and(|command| command.mentions(&["torchrun", "distributed.run"]));
+        let count = match (node.and_then(Node::text), gpus) {
+            (Some(count), _) if count.parse::<u32>().is_ok() => Out::plain(count),
+            (given, Some(gpus)) if given != Some("cpu") && (given.is_some() || uses_torchrun) => gpus,
+            (Some(other), _) => {
+                let message = format!("`nprocPerNode: {other}` became one process in each pod");
+                return self.notes.add(entry.key_span, message, "set the role's `processes`");
+            }
+            (None, _) => return,
+        };
+        if count != Out::plain("1") {
+            role.set("processes", count);
+        }
+    }
+
+    /// A replica type that is written twice becomes two roles.
+    fn add_role(&mut self, roles: &mut Map, kind: &str, role: Map, entry: &Entry) {
+        let first = roles.get(kind).cloned();
+        if let Some(Out::Map(first)) = first.filter(|_| self.framework == Framework::Tensorflow) {
+            // TensorFlow knows a task by its role's name, so there the second must stay within the first.
+            let hint = "TensorFlow's roles are its task types, so it cannot be a role of its own";
+            self.notes.add(entry.key_span, format!("the second `{}` became an override", entry.key), hint);
+            return roles.set(kind, Out::Map(write::with_override(first, &role)));
+        }
+        let name = roles.unused(kind);
+        roles.set(&name, Out::Map(role));
+    }
+}

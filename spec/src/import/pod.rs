@@ -1,0 +1,168 @@
+//! Turns a pod template into a role's settings. What has no setting of its own goes into `pod`.
+
+use super::manifest::{Manifest, Notes};
+use super::write::{Map, Out};
+use crate::problem::Problem;
+use crate::values::{GPU, parse_quantity};
+use crate::yaml::Node;
+
+pub(super) fn convert(template: &Node, container_name: &str, role: &mut Map, notes: &mut Notes) -> Result<(), Problem> {
+    let missing = |what: &str| Problem::at(template.span, format!("this pod template has no {what}"), "add it");
+    let mut parts = Manifest::new(template);
+    let mut spec = Manifest::new(parts.take("spec").ok_or_else(|| missing("`spec`"))?);
+    let containers = spec.items("containers");
+    let position = containers.iter().position(|node| name_of(node) == Some(container_name)).unwrap_or(0);
+    let node = containers.get(position).ok_or_else(|| missing("container"))?;
+    let mut container = Manifest::new(node);
+    // The rest of the container, which stays in Kubernetes' own words.
+    let mut main = Map::default();
+
+    container.skip(&["name"]);
+    role.set("image", Out::of(container.take("image").ok_or_else(|| missing("image"))?));
+    command(&mut container, role, &mut main);
+    copy(&mut container, "workingDir", role);
+    variables(&mut container, role, &mut main);
+    if let Some(node) = container.take("resources") {
+        resources(node, role, &mut main);
+    }
+    if let Some(node) = spec.take("nodeName") {
+        role.set("node", Out::of(node));
+    }
+    copy(&mut spec, "nodeSelector", role);
+    copy(&mut spec, "tolerations", role);
+    if containers.len() == 1 && template.get("spec").and_then(|spec| spec.get("initContainers")).is_none() {
+        volumes(&mut spec, &mut container, role, notes);
+    }
+    if let Some(node) = parts.take("metadata") {
+        let mut metadata = Manifest::new(node);
+        copy(&mut metadata, "labels", role);
+        copy(&mut metadata, "annotations", role);
+        metadata.finish(notes);
+    }
+    parts.finish(notes);
+    if let Some(policy) = container.take("imagePullPolicy") {
+        notes.add(
+            policy.span,
+            "`imagePullPolicy` is not needed",
+            "each run looks the tag up, and pods name the digest",
+        );
+    }
+    if let Some(policy) = spec.take("restartPolicy").filter(|policy| policy.text() != Some("Never")) {
+        notes.add(policy.span, "a pod's own `restartPolicy` does not carry over", "`restarts` restarts the whole gang");
+    }
+
+    container.rest().into_iter().for_each(|entry| main.set(&entry.key, Out::of(&entry.node)));
+    let others = containers.iter().enumerate().filter(|(other, _)| *other != position).map(|(_, node)| Out::of(node));
+    let main = (!main.is_empty()).then(|| Out::Map(main.named("main")));
+    let mut rest = Map::default();
+    spec.rest().into_iter().for_each(|entry| rest.set(&entry.key, Out::of(&entry.node)));
+    rest.set_filled("containers", Out::List(main.into_iter().chain(others).collect()));
+    if !rest.is_empty() {
+        role.child("pod").set("spec", Out::Map(rest));
+    }
+    Ok(())
+}
+
+fn name_of(node: &Node) -> Option<&str> {
+    node.get("name")?.text()
+}
+
+fn copy(from: &mut Manifest, key: &str, to: &mut Map) {
+    if let Some(node) = from.take(key) {
+        to.set_filled(key, Out::of(node));
+    }
+}
+
+/// Whether Kubernetes would rewrite this text. It does so only inside `pod`, so such text must stay there.
+fn is_expanded(node: &Node) -> bool {
+    node.text().is_some_and(|text| text.contains("$(") || text.contains("$$"))
+}
+
+fn command(container: &mut Manifest, role: &mut Map, main: &mut Map) {
+    let (program, arguments) = (container.items("command"), container.items("args"));
+    let words = |nodes: &[Node]| nodes.iter().map(Out::of).collect::<Vec<Out>>();
+    if program.is_empty() {
+        // Arguments alone go to the image's entrypoint, which `command` would replace.
+        main.set_filled("args", Out::List(words(arguments)));
+    } else if program.iter().chain(arguments).any(is_expanded) {
+        role.set("command", Out::List(words(&program[..1])));
+        main.set_filled("args", Out::List([words(&program[1..]), words(arguments)].concat()));
+    } else {
+        role.set("command", Out::List([words(program), words(arguments)].concat()));
+    }
+}
+
+fn variables(container: &mut Manifest, role: &mut Map, main: &mut Map) {
+    let mut kept = Vec::new();
+    for variable in container.items("env") {
+        let value = variable.get("value");
+        match name_of(variable) {
+            Some(name) if variable.get("valueFrom").is_none() && !value.is_some_and(is_expanded) => {
+                role.child("env").set(name, value.map_or_else(|| Out::text(""), Out::of));
+            }
+            _ => kept.push(Out::of(variable)),
+        }
+    }
+    main.set_filled("env", Out::List(kept));
+
+    let (mut secrets, mut kept) = (Vec::new(), Vec::new());
+    for source in container.items("envFrom") {
+        let secret =
+            source.get("secretRef").filter(|secret| secret.entries().len() == 1 && source.entries().len() == 1);
+        match secret.and_then(|secret| secret.get("name")) {
+            Some(name) => secrets.push(Out::of(name)),
+            None => kept.push(Out::of(source)),
+        }
+    }
+    role.set_filled("secrets", Out::List(secrets));
+    main.set_filled("envFrom", Out::List(kept));
+}
+
+/// `resources` sets request and limit alike, so only such pairs go there.
+fn resources(node: &Node, role: &mut Map, main: &mut Map) {
+    let amount = |side: &str, name: &str| node.get(side)?.get(name)?.text().and_then(parse_quantity);
+    let is_alike = |name: &str| {
+        amount("limits", name).is_some_and(|limit| amount("requests", name).is_none_or(|request| request == limit))
+    };
+    for side in node.entries() {
+        if !matches!(side.key.as_str(), "limits" | "requests") {
+            main.child("resources").set(&side.key, Out::of(&side.node));
+        }
+        for entry in side.node.entries() {
+            if !is_alike(&entry.key) {
+                main.child("resources").child(&side.key).set(&entry.key, Out::of(&entry.node));
+            } else if side.key == "limits" {
+                role.child("resources").set(if entry.key == GPU { "gpu" } else { &entry.key }, Out::of(&entry.node));
+            }
+        }
+    }
+}
+
+fn volumes(spec: &mut Manifest, container: &mut Manifest, role: &mut Map, notes: &mut Notes) {
+    let (sources, mounts) = (spec.items("volumes"), container.items("volumeMounts"));
+    let mut volumes = Vec::new();
+    for mount in mounts {
+        let Some(source) = sources.iter().find(|source| name_of(source) == name_of(mount)) else {
+            notes.add(mount.span, "this mount names no volume, and is left out", "add it to the role's `volumes`");
+            continue;
+        };
+        let (mut volume, mut mount) = (Map::default(), Manifest::new(mount));
+        // Mounts of one name share one volume.
+        let is_shared = mounts.iter().filter(|other| name_of(other) == name_of(source)).count() > 1;
+        for entry in source.entries().iter().filter(|entry| entry.key != "name" || is_shared) {
+            volume.set(&entry.key, if entry.node.is_null() { Out::Map(Map::default()) } else { Out::of(&entry.node) });
+        }
+        mount.skip(&["name"]);
+        ["mountPath", "subPath", "readOnly"].into_iter().for_each(|key| copy(&mut mount, key, &mut volume));
+        mount.finish(notes);
+        volumes.push(Out::Map(volume));
+    }
+    for source in sources.iter().filter(|source| !mounts.iter().any(|mount| name_of(mount) == name_of(source))) {
+        notes.add(
+            source.span,
+            "this volume is not mounted, and is left out",
+            "add it to the role's `volumes` if it is needed",
+        );
+    }
+    role.set_filled("volumes", Out::List(volumes));
+}

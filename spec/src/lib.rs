@@ -1,0 +1,24 @@
+//! The workflow file: parses it, reports every fault in one pass, and expands roles into ranks.
+//!
+//! This crate serves the `podwright` program. Its items are not a stable interface.
+
+mod backend_check;
+mod fragment;
+mod import;
+mod limits;
+mod model;
+mod problem;
+mod read;
+mod schema;
+mod template;
+mod values;
+mod yaml;
+
+pub use fragment::merge_fragment;
+pub use import::{Imported, import_kubeflow};
+pub use model::*;
+pub use problem::{Problem, Problems, Source, Span};
+pub use read::{Options, load};
+pub use schema::json_schema;
+pub use template::{Template, Variable};
+pub use values::{GPU, parse_duration, parse_quantity, suggest};

@@ -1,0 +1,223 @@
+//! A checked workflow. The types that can be serialized are part of run records, whose format is versioned.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::problem::{Problem, Source, Span};
+use crate::template::Template;
+
+/// An enum whose variants are written as words.
+macro_rules! words {
+    ($name:ident { $($variant:ident = $word:literal),+ }) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+        pub enum $name { $(#[serde(rename = $word)] $variant),+ }
+
+        impl $name {
+            pub const WORDS: &[&str] = &[$($word),+];
+
+            pub fn from_word(word: &str) -> Option<Self> {
+                match word { $($word => Some(Self::$variant),)+ _ => None }
+            }
+        }
+
+        impl std::fmt::Display for $name {
+            fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                out.pad(Self::WORDS[*self as usize])
+            }
+        }
+    };
+}
+
+words!(Backend { Local = "local", Container = "container", Kubernetes = "kubernetes" });
+words!(Framework { None = "none", Torch = "torch", Tensorflow = "tensorflow", Jax = "jax", Mpi = "mpi" });
+words!(Scheduler { Volcano = "volcano", Coscheduling = "coscheduling", Kueue = "kueue" });
+
+#[derive(Clone, Debug)]
+pub struct Workflow {
+    pub source: Source,
+    /// The folder of the file, absolute and free of links.
+    pub root: PathBuf,
+    pub name: String,
+    pub registry: Option<String>,
+    pub backend: Option<Backend>,
+    pub kubernetes: Kubernetes,
+    pub storage: Option<Value>,
+    pub workspaces: BTreeMap<String, Workspace>,
+    /// Each job comes after those that it needs.
+    pub jobs: Vec<Job>,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Kubernetes {
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    pub service_account: Option<String>,
+    pub image_pull_secrets: Vec<String>,
+    pub supervisor_image: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Workspace {
+    pub name: String,
+    /// Absolute and free of links.
+    pub path: PathBuf,
+    pub exclude: Vec<String>,
+    pub dest: String,
+    pub owner: (u32, u32),
+    pub builder: Option<Builder>,
+    pub env: BTreeMap<String, String>,
+    pub pass_env: Vec<String>,
+    /// Absolute and free of links.
+    pub inputs: Vec<PathBuf>,
+    pub share: Option<bool>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Builder {
+    Cargo(Cargo),
+    Nix(Nix),
+    Python(Python),
+    Script(Script),
+}
+
+#[derive(Clone, Debug)]
+pub struct Cargo {
+    pub bins: Vec<String>,
+    pub package: Option<String>,
+    pub features: Vec<String>,
+    pub default_features: bool,
+    pub profile: String,
+    pub link_statically: bool,
+    pub target: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub enum Nix {
+    File { file: String, attr: Option<String> },
+    Flake { folder: String, attr: String },
+}
+
+#[derive(Clone, Debug)]
+pub struct Python {
+    /// A requirements file, or a `pyproject.toml` with `uv.lock` beside it.
+    pub requirements: String,
+    pub version: Option<String>,
+    pub provided: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub command: Vec<String>,
+    pub outputs: Vec<String>,
+    pub tools: Vec<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Job {
+    pub name: String,
+    pub needs: Vec<String>,
+    pub cache: bool,
+    pub policy: Policy,
+    pub shapes: Vec<Shape>,
+    /// In the order of their numbers; helpers are last.
+    pub ranks: Vec<Rank>,
+}
+
+/// What holds for a job's ranks together.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Policy {
+    pub framework: Framework,
+    pub spread: bool,
+    pub exclusive: bool,
+    pub restarts: u32,
+    pub timeout_seconds: Option<u64>,
+    pub start_timeout_seconds: Option<u64>,
+    pub gang: Option<GangScheduling>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GangScheduling {
+    pub scheduler: Scheduler,
+    pub queue: Option<String>,
+    pub scheduler_name: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rank {
+    pub role: String,
+    pub index: u32,
+    pub helper: bool,
+    pub node: Option<String>,
+    /// A position in the job's shapes.
+    pub shape: usize,
+}
+
+/// What the ranks of one role to which the same overrides apply have in common.
+#[derive(Clone, Debug)]
+pub struct Shape {
+    pub image: Image,
+    pub settings: Settings,
+    pub(crate) span: Span,
+}
+
+/// Everything that decides a rank's image.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Image {
+    pub base: String,
+    pub platform: Option<String>,
+    pub workspaces: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+pub struct Settings {
+    pub command: Option<Vec<Template>>,
+    pub working_dir: Option<String>,
+    pub processes: u32,
+    pub env: BTreeMap<String, Template>,
+    pub labels: BTreeMap<String, String>,
+    pub annotations: BTreeMap<String, String>,
+    pub node_selector: BTreeMap<String, String>,
+    pub resources: BTreeMap<String, String>,
+    pub tolerations: Vec<Value>,
+    pub volumes: Vec<Value>,
+    pub secrets: Vec<String>,
+    /// Fragments of a Pod, to merge in this order.
+    pub pod: Vec<Value>,
+}
+
+impl Settings {
+    pub(crate) fn templates(&self) -> impl Iterator<Item = &Template> {
+        self.command.iter().flatten().chain(self.env.values())
+    }
+}
+
+impl Workflow {
+    /// The named jobs, or all when none is named, with the jobs that they need.
+    pub fn select(&self, names: &[String]) -> Result<Vec<&Job>, crate::Problems> {
+        let known = || self.jobs.iter().map(|job| job.name.as_str());
+        let unknown = names.iter().filter(|name| !known().any(|job| job == *name));
+        let problems: Vec<Problem> = unknown
+            .map(|name| Problem::general(format!("there is no job {name:?}"), crate::suggest(name, known())))
+            .collect();
+        if !problems.is_empty() {
+            return Err(self.source.problems(problems));
+        }
+        let mut wanted: Vec<&String> = names.iter().collect();
+        let mut jobs = Vec::new();
+        for job in self.jobs.iter().rev() {
+            if names.is_empty() || wanted.contains(&&job.name) {
+                wanted.extend(&job.needs);
+                jobs.push(job);
+            }
+        }
+        jobs.reverse();
+        Ok(jobs)
+    }
+}

@@ -1,0 +1,136 @@
+//! Reads a job, and checks its ranks against each other.
+
+use std::collections::{HashMap, HashSet};
+
+use super::Scope;
+use super::reader::{Reader, word};
+use super::role::{Group, Role};
+use crate::model::{Framework, GangScheduling, Job, Policy, Scheduler};
+use crate::schema;
+use crate::values::{self, Fault, suggest};
+use crate::yaml::{Entry, Node};
+
+/// A rank that never starts would otherwise hold its peers' GPUs for ever. A gang scheduler holds none while it queues.
+const DEFAULT_START_TIMEOUT_SECONDS: u64 = 30 * 60;
+const MOST_PROCESSES: u32 = 4096;
+
+pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
+    let faults = reader.faults;
+    reader.check(entry.key_span, values::name(&entry.key));
+    let fields = reader.fields(&entry.node, schema::JOB, "a job");
+    let gang = fields.get("gang").and_then(|node| gang(reader, node));
+    let policy = Policy {
+        framework: reader
+            .value(fields.get("framework"), word(Framework::WORDS, Framework::from_word))
+            .unwrap_or(Framework::None),
+        spread: reader.value(fields.get("spread"), values::boolean).unwrap_or(false),
+        exclusive: reader.value(fields.get("exclusive"), values::boolean).unwrap_or(false),
+        restarts: reader.value(fields.get("restarts"), values::count).unwrap_or(0),
+        timeout_seconds: reader.value(fields.get("timeout"), values::seconds),
+        start_timeout_seconds: (reader.value(fields.get("startTimeout"), values::seconds))
+            .or(gang.is_none().then_some(DEFAULT_START_TIMEOUT_SECONDS)),
+        gang,
+    };
+    let needs = reader.values(fields.get("needs"), |name| match scope.jobs.contains(&name) {
+        true => Ok(name.to_owned()),
+        false => Err(Fault::not(name, "a job", &suggest(name, scope.jobs.iter().copied()))),
+    });
+    let cache = reader.value(fields.get("cache"), values::boolean).unwrap_or(true);
+    let mut job = Job { name: entry.key.clone(), needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };
+
+    let defaults = fields.get("defaults").map_or_else(Group::default, |node| {
+        let fields = reader.fields(node, schema::DEFAULTS, "`defaults`");
+        Group::read(reader, &fields, scope)
+    });
+    let roles = reader.items(fields.get("roles")).iter();
+    let mut roles: Vec<Role> = roles.filter_map(|node| Role::read(reader, node, &defaults, scope)).collect();
+    let mut names = HashSet::new();
+    for role in roles.iter().filter(|role| !names.insert(role.name.clone())) {
+        let hint = "to give single ranks of a role other settings, use `overrides`; or name the roles apart";
+        reader.fault(role.span, format!("there are two roles named {:?}", role.name), hint);
+    }
+    roles.sort_by_key(|role| role.helper);
+    roles.iter().try_for_each(|role| role.expand(reader, &defaults, scope, &mut job));
+
+    if reader.faults == faults && job.ranks.iter().all(|rank| rank.helper) {
+        let message = format!("job {:?} has no rank whose exit ends it", job.name);
+        reader.fault(entry.key_span, message, "give it a role that is not a helper, with at least one replica");
+    }
+    check_pins(reader, &job);
+    check_processes(reader, &job);
+    if job.policy.framework == Framework::Tensorflow {
+        check_tensorflow_roles(reader, &roles);
+    }
+    job
+}
+
+fn gang(reader: &mut Reader, node: &Node) -> Option<GangScheduling> {
+    let fields = reader.fields(node, schema::GANG, "`gang`");
+    let gang = GangScheduling {
+        queue: reader.value(fields.get("queue"), values::object_name),
+        scheduler_name: reader.value(fields.get("schedulerName"), values::object_name),
+        scheduler: reader.value(fields.get("scheduler"), word(Scheduler::WORDS, Scheduler::from_word))?,
+    };
+    match (gang.scheduler, fields.get("queue")) {
+        (Scheduler::Kueue, None) => {
+            reader.fault(node.span, "Kueue needs a `queue`", "name a LocalQueue in the namespace")
+        }
+        (Scheduler::Coscheduling, Some(queue)) => {
+            reader.fault(queue.span, "coscheduling has no queues", "remove `queue`")
+        }
+        _ => {}
+    }
+    Some(gang)
+}
+
+fn check_pins(reader: &mut Reader, job: &Job) {
+    let rule = match (job.policy.spread, job.policy.exclusive) {
+        (true, _) => "spread",
+        (_, true) => "exclusive",
+        _ => return,
+    };
+    let mut pinned = HashMap::new();
+    for rank in &job.ranks {
+        let Some(node) = &rank.node else { continue };
+        if let Some(other) = pinned.insert(node, rank) {
+            let pair = format!("{}-{} and {}-{}", other.role, other.index, rank.role, rank.index);
+            let message = format!("{pair} are both pinned to {node}, which `{rule}` forbids");
+            return reader.fault(job.shapes[rank.shape].span, message, format!("pin them apart, or remove `{rule}`"));
+        }
+    }
+}
+
+fn check_processes(reader: &mut Reader, job: &Job) {
+    let is_mpi = job.policy.framework == Framework::Mpi;
+    for (number, rank) in job.ranks.iter().enumerate() {
+        let shape = &job.shapes[rank.shape];
+        let launches = is_mpi && number == 0;
+        let (message, hint) = match shape.settings.processes {
+            0 if !launches => ("`processes: 0` is only for rank 0 of an MPI job", "give this role at least 1"),
+            0 if job.ranks.iter().filter(|rank| !rank.helper).count() == 1 => {
+                ("this MPI job has no slot to compute in", "add workers, or give rank 0 `processes`")
+            }
+            count if count > MOST_PROCESSES => ("`processes` passes the limit of 4096", "use more replicas"),
+            2.. if !rank.helper && matches!(job.policy.framework, Framework::Tensorflow | Framework::Jax) => {
+                ("TensorFlow and JAX run one process in each pod", "use `replicas` for more")
+            }
+            _ if launches && shape.settings.command.is_none() => {
+                ("rank 0 of an MPI job needs a `command`", "write `command: [mpirun, ./program]`")
+            }
+            _ => continue,
+        };
+        return reader.fault(shape.span, message, hint);
+    }
+}
+
+fn check_tensorflow_roles(reader: &mut Reader, roles: &[Role]) {
+    const TYPES: [&str; 4] = ["chief", "worker", "ps", "evaluator"];
+    for role in roles {
+        if !role.helper && !TYPES.contains(&role.name.as_str()) {
+            let message = format!("TensorFlow has no task type {:?}", role.name);
+            reader.fault(role.span, message, suggest(&role.name, TYPES));
+        } else if role.replicas > 1 && matches!(role.name.as_str(), "chief" | "evaluator") {
+            reader.fault(role.span, format!("TensorFlow takes at most one {}", role.name), "make the others workers");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Takes typed values from the tree. A fault is noted and reading goes on, so that one pass finds them all.
+
+use std::collections::{BTreeMap, HashSet};
+
+use serde_json::Value as Json;
+
+use crate::problem::{Problem, Span};
+use crate::schema::{self, Table};
+use crate::template::Template;
+use crate::values::{Fault, suggest};
+use crate::yaml::{Entry, Node, Value};
+use crate::{fragment, limits};
+
+#[derive(Default)]
+pub(super) struct Reader {
+    pub params: BTreeMap<String, String>,
+    pub problems: Vec<Problem>,
+    pub warnings: Vec<Problem>,
+    /// Counts faults past the number that `problems` keeps.
+    pub faults: usize,
+    expanded_bytes: usize,
+}
+
+/// A map's entries under their right names, so that a misspelt key is one fault and not also a missing one.
+pub(super) struct Fields<'a>(Vec<(&'static str, &'a Entry)>);
+
+impl<'a> Fields<'a> {
+    /// The entry, even if its value is null.
+    pub(super) fn entry(&self, key: &str) -> Option<&'a Entry> {
+        self.0.iter().find(|(name, _)| *name == key).map(|(_, entry)| *entry)
+    }
+
+    pub(super) fn get(&self, key: &str) -> Option<&'a Node> {
+        self.entry(key).map(|entry| &entry.node).filter(|node| !node.is_null())
+    }
+}
+
+pub(super) fn any_text(text: &str) -> Result<String, Fault> {
+    Ok(text.to_owned())
+}
+
+pub(super) fn some_text(text: &str) -> Result<String, Fault> {
+    if text.is_empty() {
+        Err(Fault::new("this value is empty", "fill it in, or leave the key out"))
+    } else {
+        any_text(text)
+    }
+}
+
+pub(super) fn word<T>(
+    words: &'static [&'static str],
+    from: fn(&str) -> Option<T>,
+) -> impl Fn(&str) -> Result<T, Fault> {
+    move |text| from(text).ok_or_else(|| Fault::not(text, "one of the choices", &suggest(text, words.iter().copied())))
+}
+
+impl Reader {
+    pub(super) fn fault(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
+        self.faults += 1;
+        if self.problems.len() < limits::PROBLEMS {
+            self.problems.push(Problem::at(span, message, hint));
+        }
+    }
+
+    pub(super) fn check<T>(&mut self, span: Span, result: Result<T, Fault>) -> Option<T> {
+        result.map_err(|fault| self.fault(span, fault.message, fault.hint)).ok()
+    }
+
+    fn expected(&mut self, node: &Node, what: &str, hint: &str) {
+        self.fault(node.span, format!("expected {what}, but found {}", node.kind()), hint);
+    }
+
+    /// Counts text that params and overrides multiply.
+    pub(super) fn spend(&mut self, bytes: usize, span: Span) -> Option<()> {
+        let result = spend(&mut self.expanded_bytes, bytes);
+        self.check(span, result)
+    }
+
+    /// A map's entries, each key once.
+    pub(super) fn entries<'a>(&mut self, node: Option<&'a Node>) -> Vec<&'a Entry> {
+        let Some(node) = node.filter(|node| !node.is_null()) else { return Vec::new() };
+        if !matches!(node.value, Value::Map(_)) {
+            self.expected(node, "a map", "write `key: value` on indented lines, with a space after each colon");
+        }
+        let mut seen = HashSet::new();
+        let (first, repeated): (Vec<_>, Vec<_>) = node.entries().iter().partition(|entry| seen.insert(&entry.key));
+        for entry in repeated {
+            let hint = "keep one; to give single ranks of a role other settings, use `overrides`";
+            self.fault(entry.key_span, format!("the key `{}` is repeated", entry.key), hint);
+        }
+        first
+    }
+
+    pub(super) fn fields<'a>(&mut self, node: &'a Node, table: Table, what: &str) -> Fields<'a> {
+        let names = || schema::keys(table).map(|key| key.name);
+        let mut fields = Fields(Vec::new());
+        let mut misspelt = Vec::new();
+        for entry in self.entries(Some(node)) {
+            if let Some(name) = names().find(|name| *name == entry.key) {
+                fields.0.push((name, entry));
+                continue;
+            }
+            let hint = suggest(&entry.key, names());
+            misspelt.extend(names().find(|name| hint.contains(&format!("`{name}`"))).map(|name| (name, entry)));
+            self.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), hint);
+        }
+        fields.0.extend(misspelt);
+        if node.is_null() || matches!(node.value, Value::Map(_)) {
+            for key in schema::keys(table).filter(|key| key.required && fields.get(key.name).is_none()) {
+                let span = fields.entry(key.name).or(node.entries().first()).map_or(node.span, |entry| entry.key_span);
+                self.fault(span, format!("{what} needs `{}`", key.name), key.about);
+            }
+        }
+        fields
+    }
+
+    /// A list's items. One value stands for a list of one.
+    pub(super) fn items<'a>(&mut self, node: Option<&'a Node>) -> &'a [Node] {
+        let Some(node) = node else { return &[] };
+        match &node.value {
+            Value::List(items) => items,
+            Value::Scalar { .. } => std::slice::from_ref(node),
+            Value::Map(_) => {
+                self.expected(node, "a list", "begin each item with `- `");
+                &[]
+            }
+        }
+    }
+
+    /// A scalar's text as typed, with no expression filled in.
+    pub(super) fn raw<'a>(&mut self, node: &'a Node) -> Option<&'a str> {
+        match node.text() {
+            Some(text) if text.contains('\0') => self.fault(node.span, "this text holds a NUL character", "remove it"),
+            Some(text) => return Some(text),
+            None => self.expected(node, "a single value", "put it in quotes if it is meant as text"),
+        }
+        None
+    }
+
+    pub(super) fn template(&mut self, node: &Node) -> Option<Template> {
+        let text = self.raw(node)?;
+        let (params, spent) = (&self.params, &mut self.expanded_bytes);
+        let template = Template::parse(text, |name| match params.get(name) {
+            Some(value) => spend(spent, value.len()).map(|()| value.as_str()),
+            None if params.is_empty() => {
+                Err(Fault::new(format!("there is no param `{name}`"), "declare it under `params`"))
+            }
+            None => {
+                Err(Fault::new(format!("there is no param `{name}`"), suggest(name, params.keys().map(|key| &**key))))
+            }
+        });
+        self.check(node.span, template)
+    }
+
+    /// A scalar with its params filled in, parsed.
+    pub(super) fn value<T>(&mut self, node: Option<&Node>, parse: impl Fn(&str) -> Result<T, Fault>) -> Option<T> {
+        let node = node?;
+        let template = self.template(node)?;
+        if template.variables().next().is_some() {
+            let hint = "other expressions work in a role's `command` and `env`";
+            self.fault(node.span, "only `params` expressions work here", hint);
+            return None;
+        }
+        self.check(node.span, parse(&template.fill(|_| String::new())))
+    }
+
+    pub(super) fn values<T>(&mut self, node: Option<&Node>, parse: impl Fn(&str) -> Result<T, Fault>) -> Vec<T> {
+        self.items(node).iter().filter_map(|item| self.value(Some(item), &parse)).collect()
+    }
+
+    /// A list of words, or a string for the shell.
+    pub(super) fn command<T>(
+        &mut self,
+        node: &Node,
+        literal: fn(&str) -> T,
+        mut word: impl FnMut(&mut Self, &Node) -> Option<T>,
+    ) -> Vec<T> {
+        if matches!(&node.value, Value::List(words) if words.is_empty()) || node.text() == Some("") {
+            self.fault(node.span, "the command is empty", "name a program, or leave `command` out");
+        }
+        let shell: &[&str] = if node.text().is_some() { &["/bin/sh", "-c"] } else { &[] };
+        let words = self.items(Some(node)).iter().filter_map(|item| word(self, item));
+        shell.iter().map(|text| literal(text)).chain(words).collect()
+    }
+
+    /// A map that goes to Kubernetes as it is.
+    pub(super) fn fragment(&mut self, node: &Node) -> Json {
+        self.json_map(node, "")
+    }
+
+    fn json_map(&mut self, node: &Node, key: &str) -> Json {
+        let entries = self.entries(Some(node)).into_iter();
+        Json::Object(entries.map(|entry| (entry.key.clone(), self.json(&entry.node, &entry.key, key))).collect())
+    }
+
+    fn json(&mut self, node: &Node, key: &str, parent: &str) -> Json {
+        match &node.value {
+            _ if node.is_null() => Json::Null,
+            Value::Scalar { text, plain } => {
+                // Inside braces an expression must be quoted, so its quotes say nothing of its type.
+                let untyped = *plain || (text.starts_with("${{") && text.ends_with("}}"));
+                let text = self.value(Some(node), any_text).unwrap_or_default();
+                if untyped { fragment::typed(&text, key, parent) } else { text.into() }
+            }
+            Value::List(items) => items.iter().map(|item| self.json(item, key, parent)).collect(),
+            Value::Map(_) => self.json_map(node, key),
+        }
+    }
+}
+
+fn spend(spent: &mut usize, bytes: usize) -> Result<(), Fault> {
+    *spent += bytes;
+    if *spent > limits::EXPANDED_BYTES {
+        let message = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
+        return Err(Fault::new(message, "keep long texts in a workspace's files"));
+    }
+    Ok(())
+}

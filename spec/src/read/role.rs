@@ -1,0 +1,205 @@
+//! Reads a role and expands it into ranks.
+
+use std::collections::HashMap;
+use std::ops::RangeInclusive;
+
+use super::Scope;
+use super::reader::{Fields, Reader};
+use super::settings::{Draft, Patch};
+use crate::model::{Builder, Image, Job, Rank, Shape};
+use crate::problem::{Problem, Span};
+use crate::yaml::Node;
+use crate::{limits, schema, values};
+
+/// The keys that a role shares with `defaults`.
+#[derive(Default)]
+pub(super) struct Group {
+    replicas: Option<u32>,
+    helper: Option<bool>,
+    patch: Patch,
+}
+
+impl Group {
+    pub(super) fn read(reader: &mut Reader, fields: &Fields, scope: &Scope) -> Self {
+        let replicas = |text: &str| match values::count(text)? {
+            count if count <= limits::RANKS_IN_JOB => Ok(count),
+            _ => Err(too_many_ranks()),
+        };
+        Self {
+            replicas: reader.value(fields.get("replicas"), replicas),
+            helper: reader.value(fields.get("helper"), values::boolean),
+            patch: Patch::read(reader, fields, scope),
+        }
+    }
+}
+
+fn too_many_ranks() -> values::Fault {
+    let message = format!("the job passes the limit of {} ranks", limits::RANKS_IN_JOB);
+    values::Fault::new(message, "run more `processes` in each pod")
+}
+
+struct Override {
+    indexes: Vec<RangeInclusive<u32>>,
+    span: Span,
+    patch: Patch,
+}
+
+pub(super) struct Role {
+    pub name: String,
+    pub span: Span,
+    pub helper: bool,
+    pub replicas: u32,
+    patch: Patch,
+    nodes: Vec<String>,
+    overrides: Vec<Override>,
+}
+
+impl Role {
+    pub(super) fn read(reader: &mut Reader, node: &Node, defaults: &Group, scope: &Scope) -> Option<Self> {
+        let fields = reader.fields(node, schema::ROLE, "a role");
+        let name = reader.value(fields.get("name"), values::name);
+        let group = Group::read(reader, &fields, scope);
+        let nodes = reader.values(fields.get("nodes"), values::object_name);
+        let listed = fields.get("nodes").map(|node| node.items().len().max(nodes.len()));
+        let replicas = group.replicas.or(defaults.replicas).or(listed.map(|count| count as u32)).unwrap_or(1);
+        // A faulty count is reported once, and not again for each index and node.
+        let counted = fields.get("replicas").is_none() || group.replicas.is_some();
+        let label = format!("role {:?} has {replicas} replica{}", name.as_deref().unwrap_or("?"), plural(replicas));
+
+        if let Some(entry) = fields.entry("nodes") {
+            if let Some(listed) = listed.filter(|&listed| counted && listed != replicas as usize) {
+                reader.fault(
+                    entry.key_span,
+                    format!("{label}, but `nodes` lists {listed}"),
+                    "name one node for each replica",
+                );
+            }
+            if fields.get("node").is_some() {
+                reader.fault(entry.key_span, "a role has `node` or `nodes`, not both", "keep one of them");
+            }
+        }
+        let items = reader.items(fields.get("overrides"));
+        if let Some(extra) = items.get(limits::OVERRIDES_IN_ROLE) {
+            let message = format!("the role passes the limit of {} overrides", limits::OVERRIDES_IN_ROLE);
+            reader.fault(extra.span, message, "cover many ranks with one, as `index: 0-99`");
+            return None;
+        }
+        let within = |text: &str| match values::index_range(text)? {
+            range if *range.end() < replicas || !counted => Ok(range),
+            range => {
+                let hint = replicas.checked_sub(1).map(|last| format!("indexes run from 0 to {last}"));
+                let message = format!("{label}, so there is no index {}", range.end());
+                Err(values::Fault::new(message, hint.unwrap_or_else(|| "remove this override".to_owned())))
+            }
+        };
+        let overrides = items.iter().map(|node| {
+            let fields = reader.fields(node, schema::OVERRIDE, "an override");
+            let span = fields.get("index").map_or(node.span, |index| index.span);
+            Override {
+                indexes: reader.values(fields.get("index"), within),
+                span,
+                patch: Patch::read(reader, &fields, scope),
+            }
+        });
+        Some(Self {
+            overrides: overrides.collect(),
+            name: name?,
+            span: fields.get("name")?.span,
+            helper: group.helper.or(defaults.helper).unwrap_or(false),
+            patch: group.patch,
+            replicas,
+            nodes,
+        })
+    }
+
+    /// Adds this role's ranks to the job.
+    pub(super) fn expand(&self, reader: &mut Reader, defaults: &Group, scope: &Scope, job: &mut Job) -> Option<()> {
+        if job.ranks.len() + self.replicas as usize > limits::RANKS_IN_JOB as usize {
+            return reader.check(self.span, Err(too_many_ranks()));
+        }
+        let mut applying = vec![Vec::new(); self.replicas as usize];
+        for (position, over) in self.overrides.iter().enumerate() {
+            let mut ranges = over.indexes.clone();
+            ranges.sort_by_key(|range| *range.start());
+            let mut next = 0;
+            for range in ranges {
+                let end = range.end().saturating_add(1).min(self.replicas);
+                (next.max(*range.start())..end).for_each(|index| applying[index as usize].push(position as u16));
+                next = next.max(end);
+            }
+        }
+        let mut shapes: HashMap<&[u16], usize> = HashMap::new();
+        for (index, positions) in applying.iter().enumerate() {
+            let overrides = || positions.iter().map(|&position| &self.overrides[usize::from(position)]);
+            if !shapes.contains_key(&positions[..]) {
+                let patches = [&defaults.patch, &self.patch].into_iter().chain(overrides().map(|over| &over.patch));
+                let span = overrides().next_back().map_or(self.span, |over| over.span);
+                job.shapes.push(self.shape(reader, patches, span, scope)?);
+                shapes.insert(positions, job.shapes.len() - 1);
+            }
+            let node = (overrides().rev().find_map(|over| over.patch.node.clone()))
+                .or_else(|| self.nodes.get(index).cloned().map(Some))
+                .or_else(|| self.patch.node.clone().or_else(|| defaults.patch.node.clone()));
+            let (role, shape) = (self.name.clone(), shapes[&positions[..]]);
+            job.ranks.push(Rank { role, index: index as u32, helper: self.helper, node: node.flatten(), shape });
+        }
+        Some(())
+    }
+
+    fn shape<'a>(
+        &self,
+        reader: &mut Reader,
+        patches: impl Iterator<Item = &'a Patch>,
+        span: Span,
+        scope: &Scope,
+    ) -> Option<Shape> {
+        let mut draft = Draft::default();
+        patches.for_each(|patch| patch.apply(&mut draft));
+        let mut settings = draft.settings;
+        reader.spend(serde_json::to_vec(&settings).map_or(0, |bytes| bytes.len()), span)?;
+        settings.processes = draft.processes.unwrap_or(1);
+        let mut workspaces = Vec::new();
+        for name in draft.workspaces.unwrap_or_default() {
+            workspaces.extend((!workspaces.contains(&name)).then_some(name));
+        }
+        let used = || workspaces.iter().filter_map(|name| scope.workspaces.get(name)?.as_ref());
+
+        let home = used().next().map(|workspace| workspace.dest.as_str());
+        settings.working_dir = match settings.working_dir {
+            Some(inner) if !inner.starts_with('/') => {
+                Some(format!("{}/{inner}", home.unwrap_or("").trim_end_matches('/')))
+            }
+            other => other.or(home.map(str::to_owned)),
+        };
+        if draft.image.is_none() {
+            let hint = "give it an `image` to build on, here or in `defaults`; `scratch` is the empty one";
+            reader.fault(self.span, format!("role {:?} has no image", self.name), hint);
+        }
+        if draft.image.as_deref() == Some("scratch") && settings.command.is_none() {
+            reader.fault(
+                span,
+                format!("role {:?} has no command, and `scratch` has none", self.name),
+                "give it a `command`",
+            );
+        }
+        for workspace in used() {
+            let variable = match workspace.builder {
+                Some(Builder::Python(_)) => "PYTHONPATH",
+                Some(Builder::Cargo(_) | Builder::Nix(_)) => "PATH",
+                _ => continue,
+            };
+            if settings.env.contains_key(variable) && reader.warnings.len() < limits::PROBLEMS {
+                let message =
+                    format!("this role's {variable} replaces the one that leads to workspace {:?}", workspace.name);
+                let hint = format!("extend it in the command instead: `{variable}=DIR:${variable} program`");
+                reader.warnings.push(Problem::at(span, message, hint));
+            }
+        }
+        let image = Image { base: draft.image.unwrap_or_default(), platform: draft.platform, workspaces };
+        Some(Shape { image, settings, span })
+    }
+}
+
+fn plural(count: u32) -> &'static str {
+    if count == 1 { "" } else { "s" }
+}

@@ -1,0 +1,223 @@
+//! The settings that `defaults`, a role and an override share, and the rules by which one is applied to another.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value as Json;
+
+use super::Scope;
+use super::reader::{Fields, Reader, any_text, some_text};
+use crate::model::Settings;
+use crate::template::Template;
+use crate::values::{self, Fault, suggest};
+use crate::yaml::Node;
+
+/// `None` keeps what was there; `Some(None)`, a null, goes back to the default.
+type Replace<T> = Option<Option<T>>;
+/// A `None` removes the key.
+type Merge<T> = Vec<(String, Option<T>)>;
+
+#[derive(Default)]
+pub(super) struct Patch {
+    image: Replace<String>,
+    platform: Replace<String>,
+    workspaces: Replace<Vec<String>>,
+    command: Replace<Vec<Template>>,
+    working_dir: Replace<String>,
+    processes: Replace<u32>,
+    pub node: Replace<String>,
+    env: Merge<Template>,
+    labels: Merge<String>,
+    annotations: Merge<String>,
+    node_selector: Merge<String>,
+    resources: Merge<String>,
+    tolerations: Vec<Json>,
+    volumes: Vec<Json>,
+    secrets: Vec<String>,
+    pod: Option<Json>,
+}
+
+/// The result of the patches applied so far.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub image: Option<String>,
+    pub platform: Option<String>,
+    pub workspaces: Option<Vec<String>>,
+    pub processes: Option<u32>,
+    pub settings: Settings,
+}
+
+impl Patch {
+    pub(super) fn read(reader: &mut Reader, fields: &Fields, scope: &Scope) -> Self {
+        let present = |key: &str| fields.entry(key).map(|_| fields.get(key));
+        let workspace = |name: &str| match scope.workspaces.contains_key(name) {
+            true => Ok(name.to_owned()),
+            false if scope.workspaces.is_empty() => {
+                Err(Fault::not(name, "a workspace", "declare it under `workspaces`"))
+            }
+            false => Err(Fault::not(name, "a workspace", &suggest(name, scope.workspaces.keys().map(String::as_str)))),
+        };
+        let text = |parse: fn(&str) -> Result<String, Fault>| {
+            move |reader: &mut Reader, _: &str, node: &Node| reader.value(Some(node), parse)
+        };
+        Self {
+            // A faulty image still counts as given, so that it is not also reported as missing.
+            image: present("image").map(|node| {
+                node.map(|_| reader.value(node, |text| super::image(text, scope.options)).unwrap_or_default())
+            }),
+            platform: present("platform").map(|node| reader.value(node, values::platform)),
+            workspaces: present("workspaces").map(|node| Some(reader.values(node, workspace))),
+            command: present("command")
+                .map(|node| node.map(|node| reader.command(node, Template::literal, Reader::template))),
+            working_dir: present("workingDir").map(|node| reader.value(node, some_text)),
+            processes: present("processes").map(|node| reader.value(node, values::count)),
+            node: present("node").map(|node| reader.value(node, values::object_name)),
+            env: merge(reader, fields.get("env"), values::variable_name, |reader, _, node| reader.template(node)),
+            labels: merge(reader, fields.get("labels"), own_key, text(values::label_value)),
+            annotations: merge(reader, fields.get("annotations"), own_key, text(any_text)),
+            node_selector: merge(reader, fields.get("nodeSelector"), values::label_key, text(values::label_value)),
+            resources: merge(reader, fields.get("resources"), resource_name, |reader, name, node| {
+                reader.value(Some(node), |text| quantity(name, text))
+            }),
+            tolerations: reader.items(fields.get("tolerations")).iter().map(|node| toleration(reader, node)).collect(),
+            volumes: reader.items(fields.get("volumes")).iter().map(|node| volume(reader, node, true)).collect(),
+            secrets: reader.values(fields.get("secrets"), values::object_name),
+            pod: fields.get("pod").map(|node| pod(reader, node)),
+        }
+    }
+
+    pub(super) fn apply(&self, draft: &mut Draft) {
+        fn replace<T: Clone>(target: &mut Option<T>, value: &Replace<T>) {
+            if let Some(value) = value {
+                target.clone_from(value);
+            }
+        }
+        fn merge<T: Clone>(target: &mut BTreeMap<String, T>, changes: &Merge<T>) {
+            for (key, value) in changes {
+                match value {
+                    Some(value) => target.insert(key.clone(), value.clone()),
+                    None => target.remove(key),
+                };
+            }
+        }
+        let settings = &mut draft.settings;
+        replace(&mut draft.image, &self.image);
+        replace(&mut draft.platform, &self.platform);
+        replace(&mut draft.workspaces, &self.workspaces);
+        replace(&mut draft.processes, &self.processes);
+        replace(&mut settings.command, &self.command);
+        replace(&mut settings.working_dir, &self.working_dir);
+        merge(&mut settings.env, &self.env);
+        merge(&mut settings.labels, &self.labels);
+        merge(&mut settings.annotations, &self.annotations);
+        merge(&mut settings.node_selector, &self.node_selector);
+        merge(&mut settings.resources, &self.resources);
+        settings.tolerations.extend_from_slice(&self.tolerations);
+        settings.volumes.extend_from_slice(&self.volumes);
+        settings.secrets.extend_from_slice(&self.secrets);
+        settings.pod.extend(self.pod.clone());
+    }
+}
+
+fn merge<T>(
+    reader: &mut Reader,
+    node: Option<&Node>,
+    key: fn(&str) -> Result<String, Fault>,
+    value: impl Fn(&mut Reader, &str, &Node) -> Option<T>,
+) -> Merge<T> {
+    let changes = reader.entries(node).into_iter().filter_map(|entry| {
+        let key = reader.check(entry.key_span, key(&entry.key))?;
+        let value = if entry.node.is_null() { None } else { value(reader, &key, &entry.node) };
+        Some((key, value))
+    });
+    changes.collect()
+}
+
+fn own_key(text: &str) -> Result<String, Fault> {
+    if text.starts_with("podwright.io/") {
+        return Err(Fault::new("keys under podwright.io/ are Podwright's own", "choose another prefix"));
+    }
+    values::label_key(text)
+}
+
+fn resource_name(text: &str) -> Result<String, Fault> {
+    const PLAIN: [&str; 4] = ["cpu", "memory", "gpu", "ephemeral-storage"];
+    match text {
+        "gpu" => Ok(values::GPU.to_owned()),
+        "requests" | "limits" => Err(Fault::not(text, "a resource", "write `resources: {cpu: 2}`, which sets both")),
+        _ if PLAIN.contains(&text) || text.contains('/') || text.starts_with("hugepages-") => values::label_key(text),
+        _ => Err(Fault::not(text, "a resource", &suggest(text, PLAIN.into_iter().chain(["DOMAIN/NAME"])))),
+    }
+}
+
+fn quantity(resource: &str, text: &str) -> Result<String, Fault> {
+    match values::parse_quantity(text) {
+        None => Err(Fault::not(text, "a quantity", "write 2, 500m, 512Mi or 16Gi")),
+        Some(count) if resource.contains('/') && count.fract() != 0.0 => {
+            Err(Fault::not(text, "a whole number", "devices cannot be split"))
+        }
+        Some(_) if resource == "memory" && text.ends_with('m') => {
+            Err(Fault::not(text, "an amount of memory", "`m` means thousandths of a byte; write Mi"))
+        }
+        Some(_) => Ok(text.to_owned()),
+    }
+}
+
+fn refuse_other_keys(reader: &mut Reader, node: &Node, what: &str, known: &[&str]) {
+    for entry in node.entries().iter().filter(|entry| !known.contains(&entry.key.as_str())) {
+        reader.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), suggest(&entry.key, known.to_vec()));
+    }
+}
+
+fn toleration(reader: &mut Reader, node: &Node) -> Json {
+    refuse_other_keys(reader, node, "a toleration", &["key", "operator", "value", "effect", "tolerationSeconds"]);
+    reader.fragment(node)
+}
+
+const MOUNT_KEYS: [&str; 4] = ["mountPath", "subPath", "readOnly", "name"];
+const VOLUME_SOURCES: &str = "persistentVolumeClaim hostPath emptyDir nfs configMap secret csi ephemeral projected \
+    downwardAPI image cephfs iscsi fc rbd azureFile azureDisk awsElasticBlockStore gcePersistentDisk cinder \
+    flexVolume glusterfs portworxVolume vsphereVolume";
+
+/// One volume source; with `mounted`, also where it is mounted.
+pub(super) fn volume(reader: &mut Reader, node: &Node, mounted: bool) -> Json {
+    let faults = reader.faults;
+    let sources: Vec<&str> = VOLUME_SOURCES.split(' ').collect();
+    refuse_other_keys(reader, node, "a volume", &[if mounted { &MOUNT_KEYS[..] } else { &[] }, &sources].concat());
+    let volume = reader.fragment(node);
+    if reader.faults == faults && sources.iter().filter(|source| node.get(source).is_some()).count() != 1 {
+        reader.fault(
+            node.span,
+            "a volume needs exactly one source",
+            "write `persistentVolumeClaim: {claimName: NAME}`",
+        );
+    }
+    if reader.faults == faults && mounted && node.get("mountPath").is_none() {
+        reader.fault(node.span, "this volume has no `mountPath`", "say where it appears, as `mountPath: /data`");
+    }
+    reader.value(node.get("mountPath"), values::absolute_path);
+    volume
+}
+
+fn pod(reader: &mut Reader, node: &Node) -> Json {
+    refuse_other_keys(reader, node, "`pod`", &["metadata", "spec"]);
+    if let Some(metadata) = node.get("metadata") {
+        refuse_other_keys(reader, metadata, "a pod's `metadata`", &["labels", "annotations", "finalizers"]);
+        for entry in ["labels", "annotations"].into_iter().filter_map(|key| metadata.get(key)).flat_map(Node::entries) {
+            reader.check(entry.key_span, own_key(&entry.key));
+        }
+    }
+    let spec = node.get("spec");
+    if let Some(policy) = spec.and_then(|spec| spec.get("restartPolicy")).filter(|node| node.text() != Some("Never")) {
+        reader.fault(
+            policy.span,
+            "a rank cannot restart alone",
+            "set `restarts` on the job, which restarts the whole gang",
+        );
+    }
+    for container in spec.and_then(|spec| spec.get("containers")).map_or(&[][..], Node::items) {
+        if container.get("name").is_none() {
+            reader.fault(container.span, "this container has no name", "the rank's own container is `name: main`");
+        }
+    }
+    reader.fragment(node)
+}

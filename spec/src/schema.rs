@@ -1,0 +1,199 @@
+//! Every key of the file, with its meaning. The reader and the JSON Schema both come from these tables.
+
+use serde_json::{Map, Value, json};
+
+use crate::model::{Backend, Framework, Scheduler};
+
+pub(crate) type Table = &'static [&'static [Key]];
+
+pub(crate) struct Key {
+    pub name: &'static str,
+    pub required: bool,
+    kind: Kind,
+    pub about: &'static str,
+}
+
+enum Kind {
+    Text,
+    Count,
+    Flag,
+    Word(&'static [&'static str]),
+    /// A list of texts, or one text.
+    Texts,
+    TextMap,
+    Fragment,
+    Fragments,
+    Object(Table),
+    Objects(Table),
+    Named(Table),
+}
+
+use Kind::*;
+
+const fn key(name: &'static str, kind: Kind, about: &'static str) -> Key {
+    Key { name, required: false, kind, about }
+}
+
+const fn required(name: &'static str, kind: Kind, about: &'static str) -> Key {
+    Key { name, required: true, kind, about }
+}
+
+pub(crate) const WORKFLOW: Table = &[&[
+    required("version", Count, "The version of this file's format: 1."),
+    required("name", Text, "The workflow's name, which begins the name of each run."),
+    key("registry", Text, "The one repository that images are pushed to. Local runs need none."),
+    key("backend", Word(Backend::WORDS), "Where ranks run. The default is local."),
+    key("params", TextMap, "Values for ${{ params.NAME }}, which --set NAME=VALUE replaces."),
+    key("storage", Fragment, "A Kubernetes volume source that holds the runs' output folders."),
+    key("kubernetes", Object(KUBERNETES), "Settings for the Kubernetes backend."),
+    key("workspaces", Named(WORKSPACE), "Source folders, and how each is built."),
+    required("jobs", Named(JOB), "Gangs of ranks that start and end together."),
+]];
+
+pub(crate) const KUBERNETES: Table = &[&[
+    key("context", Text, "The kubeconfig context. The default is the current one."),
+    key("namespace", Text, "The namespace. The default is the context's."),
+    key("serviceAccount", Text, "The service account of the ranks' pods."),
+    key("imagePullSecrets", Texts, "Secrets that let nodes pull the images."),
+    key("supervisorImage", Text, "An image with podwright on its PATH, to supervise detached runs."),
+]];
+
+pub(crate) const WORKSPACE: Table = &[&[
+    required("path", Text, "The folder, relative to this file."),
+    key("exclude", Texts, "Files to leave out, in gitignore syntax."),
+    key("dest", Text, "Where the result lands in the image. The default is /ws/NAME."),
+    key("owner", Text, "The files' numeric owner, as \"1000:1000\". The default is root."),
+    key("cargo", Object(CARGO), "Ship programs that Cargo builds."),
+    key("nix", Object(NIX), "Ship a Nix package and its closure."),
+    key("python", Object(PYTHON), "Ship the files and their Python dependencies."),
+    key("script", Object(SCRIPT), "Ship what a command makes."),
+    key("env", TextMap, "Variables for the builder."),
+    key("passEnv", Texts, "Variables that the builder takes from the caller."),
+    key("inputs", Texts, "Paths outside `path` that the builder reads, relative to this file."),
+    key("share", Flag, "Whether the build is kept in the registry. The default is true where its inputs are pinned."),
+]];
+
+pub(crate) const CARGO: Table = &[&[
+    key("bins", Texts, "The programs to build. The default is all."),
+    key("package", Text, "The package, in a Cargo workspace."),
+    key("features", Texts, "Features to turn on."),
+    key("defaultFeatures", Flag, "Whether the default features are on."),
+    key("profile", Text, "The Cargo profile. The default is release."),
+    key("static", Flag, "Link statically, so that the programs run on any base."),
+    key("target", Text, "The Rust target for images, in place of the one that suits the platform."),
+]];
+
+pub(crate) const NIX: Table = &[&[
+    key("file", Text, "The Nix file. The default is default.nix."),
+    key("attr", Text, "The attribute of `file` to build."),
+    key("flake", Text, "A flake in this workspace and its output, as \".#tools\"."),
+]];
+
+pub(crate) const PYTHON: Table = &[&[
+    key("requirements", Text, "A requirements file, or a pyproject.toml beside a uv.lock. Found if left out."),
+    key("version", Text, "The image's Python version. The default is the base's."),
+    key("provided", Texts, "Packages that the base has, which are left out with what only they need."),
+]];
+
+pub(crate) const SCRIPT: Table = &[&[
+    required("command", Texts, "A list, or a string for /bin/sh -c."),
+    required("outputs", Texts, "The files and folders that the command makes."),
+    key("tools", Texts, "Programs that the command runs without naming them, so that a new version rebuilds."),
+]];
+
+pub(crate) const JOB: Table = &[&[
+    key("needs", Texts, "Jobs that must succeed first."),
+    key("framework", Word(Framework::WORDS), "The framework whose settings each rank gets."),
+    key("spread", Flag, "No two ranks on one node."),
+    key("exclusive", Flag, "No rank shares a node with any other Podwright rank in the namespace."),
+    key("restarts", Count, "How often the whole gang restarts after a failure. The default is 0."),
+    key("timeout", Text, "The longest the run may take from its first rank's start, as 12h."),
+    key("startTimeout", Text, "The longest ranks may wait to start. The default is 30m, or none with `gang`."),
+    key("cache", Flag, "False launches anew even after a success."),
+    key("gang", Object(GANG), "A gang scheduler that places all ranks or none."),
+    key("defaults", Object(DEFAULTS), "Settings for every role."),
+    required("roles", Objects(ROLE), "Groups of ranks, numbered in this order."),
+]];
+
+pub(crate) const GANG: Table = &[&[
+    required("scheduler", Word(Scheduler::WORDS), "The kind of gang scheduler."),
+    key("queue", Text, "The queue, for Volcano and Kueue."),
+    key("schedulerName", Text, "The pods' schedulerName, where it is not the usual one."),
+]];
+
+const SETTINGS: &[Key] = &[
+    key("image", Text, "The base: a reference, scratch, oci:DIR or docker-archive:FILE."),
+    key("platform", Text, "As linux/arm64. The default is the base's own if it has one, else linux/amd64."),
+    key("workspaces", Texts, "The workspaces in the image. The first is the working directory."),
+    key("command", Texts, "A list, or a string for /bin/sh -c. Without it, the image's own runs."),
+    key("workingDir", Text, "The working directory."),
+    key("processes", Count, "Processes in each pod, for torchrun and MPI. The default is 1."),
+    key("node", Text, "The node to run on."),
+    key("env", TextMap, "Variables. A null removes one."),
+    key("labels", TextMap, "The pod's labels. A null removes one."),
+    key("annotations", TextMap, "The pod's annotations. A null removes one."),
+    key("nodeSelector", TextMap, "Labels that the node must have. A null removes one."),
+    key("resources", TextMap, "cpu, memory, gpu or any resource name; sets request and limit alike."),
+    key("tolerations", Fragments, "Kubernetes tolerations."),
+    key("volumes", Fragments, "Kubernetes volume sources, each with a mountPath."),
+    key("secrets", Texts, "Secrets whose keys become variables."),
+    key("pod", Fragment, "A fragment of a Pod, merged last. The rank's container is `main`."),
+];
+
+const GROUP: &[Key] = &[
+    key("replicas", Count, "The number of ranks. The default is 1."),
+    key("helper", Flag, "The role need not exit: it is stopped once all other ranks have succeeded."),
+];
+
+pub(crate) const DEFAULTS: Table = &[GROUP, SETTINGS];
+
+pub(crate) const ROLE: Table = &[
+    &[
+        required("name", Text, "The role's name."),
+        key("nodes", Texts, "One node for each replica."),
+        key("overrides", Objects(OVERRIDE), "Settings for single ranks of this role. Later ones win."),
+    ],
+    GROUP,
+    SETTINGS,
+];
+
+pub(crate) const OVERRIDE: Table =
+    &[&[required("index", Texts, "The ranks within the role: 0, \"1-2\" or [0, 2].")], SETTINGS];
+
+pub(crate) fn keys(table: Table) -> impl Iterator<Item = &'static Key> {
+    table.iter().copied().flatten()
+}
+
+/// A JSON Schema of the workflow file, for editors.
+pub fn json_schema() -> Value {
+    let mut schema = object(WORKFLOW);
+    schema["$schema"] = json!("http://json-schema.org/draft-07/schema#");
+    schema["title"] = json!("Podwright workflow");
+    schema
+}
+
+fn object(table: Table) -> Value {
+    let properties: Map<String, Value> = keys(table).map(|key| (key.name.to_owned(), property(key))).collect();
+    let required: Vec<&str> = keys(table).filter(|key| key.required).map(|key| key.name).collect();
+    json!({"type": ["object", "null"], "properties": properties, "required": required, "additionalProperties": false})
+}
+
+fn property(key: &Key) -> Value {
+    let text = json!({"type": ["string", "number", "boolean", "null"]});
+    let or_param = |schema: Value| json!({"anyOf": [schema, {"type": ["string", "null"], "pattern": "\\$\\{\\{"}]});
+    let mut schema = match key.kind {
+        Text => text,
+        Count => or_param(json!({"type": "integer", "minimum": 0})),
+        Flag => or_param(json!({"type": "boolean"})),
+        Word(words) => or_param(json!({"enum": words})),
+        Texts => json!({"anyOf": [{"type": "array", "items": text}, text]}),
+        TextMap => json!({"type": ["object", "null"], "additionalProperties": text}),
+        Fragment => json!({"type": ["object", "null"]}),
+        Fragments => json!({"type": ["array", "null"], "items": {"type": "object"}}),
+        Object(table) => object(table),
+        Objects(table) => json!({"type": ["array", "null"], "items": object(table)}),
+        Named(table) => json!({"type": ["object", "null"], "additionalProperties": object(table)}),
+    };
+    schema["description"] = json!(key.about);
+    schema
+}

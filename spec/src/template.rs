@@ -1,0 +1,144 @@
+//! Text with `${{ }}` expressions. What an expression yields is never read as an expression again.
+
+use serde::{Deserialize, Serialize};
+
+use crate::values::{Fault, suggest};
+
+/// A value known only at launch.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Variable {
+    Rank,
+    Index,
+    Role,
+    Size,
+    Leader,
+    Port,
+    Output,
+    JobOutput(String),
+}
+
+const VARIABLES: [(&str, Variable); 7] = [
+    ("rank", Variable::Rank),
+    ("index", Variable::Index),
+    ("role", Variable::Role),
+    ("size", Variable::Size),
+    ("leader", Variable::Leader),
+    ("port", Variable::Port),
+    ("output", Variable::Output),
+];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(untagged)]
+enum Piece {
+    Text(String),
+    Variable { of: Variable },
+}
+
+/// Text whose params are filled in, and whose other expressions wait for the launch.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Template(Vec<Piece>);
+
+impl Template {
+    pub(crate) fn parse<'p>(text: &str, mut param: impl FnMut(&str) -> Result<&'p str, Fault>) -> Result<Self, Fault> {
+        let mut template = Self::default();
+        let mut rest = text;
+        while let Some((before, after)) = rest.split_once("${{") {
+            if let Some(before) = before.strip_suffix('$') {
+                template.push_text(before);
+                template.push_text("${{");
+                rest = after;
+                continue;
+            }
+            template.push_text(before);
+            let Some((name, after)) = after.split_once("}}") else {
+                return Err(Fault::new(
+                    "`${{` is never closed",
+                    "close it with `}}`, or write `$${{` for the text itself",
+                ));
+            };
+            match name.trim().strip_prefix("params.") {
+                Some(name) => template.push_text(param(name)?),
+                None => template.0.push(Piece::Variable { of: variable(name.trim())? }),
+            }
+            rest = after;
+        }
+        template.push_text(rest);
+        Ok(template)
+    }
+
+    pub fn literal(text: &str) -> Self {
+        let mut template = Self::default();
+        template.push_text(text);
+        template
+    }
+
+    fn push_text(&mut self, text: &str) {
+        match self.0.last_mut() {
+            Some(Piece::Text(last)) => last.push_str(text),
+            _ if text.is_empty() => {}
+            _ => self.0.push(Piece::Text(text.to_owned())),
+        }
+    }
+
+    pub(crate) fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.0.iter().filter_map(|piece| if let Piece::Variable { of } = piece { Some(of) } else { None })
+    }
+
+    pub fn fill(&self, value: impl Fn(&Variable) -> String) -> String {
+        let text = |piece: &Piece| match piece {
+            Piece::Text(text) => text.clone(),
+            Piece::Variable { of } => value(of),
+        };
+        self.0.iter().map(text).collect()
+    }
+}
+
+fn variable(name: &str) -> Result<Variable, Fault> {
+    if let Some(job) = name.strip_prefix("jobs.").and_then(|rest| rest.strip_suffix(".output")) {
+        return Ok(Variable::JobOutput(job.to_owned()));
+    }
+    VARIABLES.into_iter().find(|(known, _)| *known == name).map(|(_, variable)| variable).ok_or_else(|| {
+        let names = VARIABLES.iter().map(|(name, _)| *name).chain(["params.NAME", "jobs.NAME.output"]);
+        Fault::new(format!("`{name}` is not an expression"), suggest(name, names))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::values::tests::seeded;
+
+    fn fill(text: &str, param: &str) -> Result<String, Fault> {
+        Ok(Template::parse(text, |_| Ok(param))?.fill(|variable| format!("<{variable:?}>")))
+    }
+
+    #[test]
+    fn only_expressions_are_replaced() {
+        let filled = fill("$HOME $(date) $$ ${{rank}} $${{ rank }} ${{ jobs.a.output }}", "").unwrap();
+        assert_eq!(filled, "$HOME $(date) $$ <Rank> ${{ rank }} <JobOutput(\"a\")>");
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn escaped_text_comes_back_as_typed(text in "[${} a]{0,24}") {
+            prop_assert_eq!(fill(&text.replace("${{", "$${{"), "").unwrap(), text);
+        }
+
+        #[test]
+        fn a_param_is_never_expanded_again(value in "(\\$|\\{\\{|\\}\\}| |rank){0,10}") {
+            prop_assert_eq!(fill("${{ params.x }}${{ rank }}", &value).unwrap(), format!("{value}<Rank>"));
+        }
+
+        #[test]
+        fn a_stored_template_reads_back_equal(text in "(\\$|\\$\\{\\{ ?(rank|jobs.a.output|params.x) ?\\}\\}|x){0,6}") {
+            let template = Template::parse(&text, |_| Ok("$")).unwrap();
+            let stored = serde_json::to_string(&template).unwrap();
+            prop_assert_eq!(serde_json::from_str::<Template>(&stored).unwrap(), template);
+        }
+    }
+}

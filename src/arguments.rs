@@ -1,0 +1,227 @@
+//! The commands and their flags.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use podwright_spec::{Backend, parse_duration, parse_quantity};
+
+const EXAMPLES: &str = "\
+Examples:
+  podwright init                        write a workflow for this folder
+  podwright run                         run it on this machine
+  podwright run --backend kubernetes    build, push and run it on the cluster
+  podwright plan --set lr=0.1           say what that change would run, and why
+
+Exit status: 0 success, 1 a stage or job failed, 2 the workflow or the call is
+wrong, 130 interrupted.";
+
+/// From source folders to a running distributed job, with one file and one command.
+#[derive(Parser)]
+#[command(name = "podwright", version, after_help = EXAMPLES, max_term_width = 100)]
+pub(crate) struct Arguments {
+    #[command(flatten)]
+    pub common: Common,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Common options (each also a PODWRIGHT_* variable)")]
+pub(crate) struct Common {
+    /// The workflow file [default: podwright.yaml]
+    #[arg(short, long, global = true, value_name = "FILE")]
+    pub file: Option<PathBuf>,
+    /// Replace a param's value
+    #[arg(long, global = true, value_name = "NAME=VALUE")]
+    pub set: Vec<String>,
+    /// The repository that images are pushed to
+    #[arg(long, global = true, value_name = "REPO")]
+    pub registry: Option<String>,
+    /// Where ranks run [default: local]
+    #[arg(long, global = true, value_parser = PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown")))]
+    pub backend: Option<Backend>,
+    /// The Kubernetes namespace
+    #[arg(short, long, global = true)]
+    pub namespace: Option<String>,
+    /// The kubeconfig context
+    #[arg(long, global = true)]
+    pub context: Option<String>,
+    /// The cache's folder [default: $XDG_CACHE_HOME/podwright]
+    #[arg(long, global = true, value_name = "DIR")]
+    pub cache_dir: Option<PathBuf>,
+    /// Print only a JSON summary to stdout
+    #[arg(long, global = true)]
+    pub json: bool,
+    /// Print only ranks' output, warnings and errors
+    #[arg(short, long, global = true, conflicts_with = "verbose")]
+    pub quiet: bool,
+    /// Also print builders' output and registry requests
+    #[arg(short, long, global = true)]
+    pub verbose: bool,
+}
+
+#[derive(Subcommand)]
+pub(crate) enum Command {
+    /// Build, patch, push and launch; follow the logs, and exit with the result
+    #[command(
+        after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run --backend kubernetes --locked --detach"
+    )]
+    Run(RunFlags),
+    /// Build the images, and push them if there is a registry
+    #[command(
+        after_help = "Examples:\n  podwright build --registry ghcr.io/acme/resnet\n  podwright build --oci-layout images"
+    )]
+    Build(BuildFlags),
+    /// Build, then print the Kubernetes objects; needs no cluster
+    #[command(after_help = "Example:\n  podwright render train | kubectl create --dry-run=server -f -")]
+    Render(BuildFlags),
+    /// Check the workflow file
+    #[command(after_help = "Example:\n  podwright validate --backend kubernetes")]
+    Validate,
+    /// Say what `run` would do and why, changing nothing
+    #[command(after_help = "Example:\n  podwright plan --backend kubernetes --set workers=8")]
+    Plan(RunFlags),
+    /// Draw the stages, and mark those that are cached
+    #[command(after_help = "Example:\n  podwright graph --format dot | dot -Tsvg > graph.svg")]
+    Graph {
+        #[command(flatten)]
+        flags: BuildFlags,
+        /// What to draw it as
+        #[arg(long, value_enum, default_value_t = GraphFormat::Text)]
+        format: GraphFormat,
+    },
+    /// List runs, or show one run's ranks
+    #[command(after_help = "Example:\n  podwright status --backend kubernetes")]
+    Status {
+        /// A run's name
+        run: Option<String>,
+    },
+    /// Print a run's logs
+    #[command(after_help = "Example:\n  podwright logs resnet-train-3fa9c1d2-1 --role worker --follow")]
+    Logs(LogFlags),
+    /// Wait for a run to end, and exit with its result
+    Wait(RunName),
+    /// Stop a run; its logs stay
+    Cancel(RunName),
+    /// Launch again exactly what a run recorded; builds nothing
+    Rerun(RunName),
+    /// Pin base tags to digests in podwright.lock
+    Lock {
+        /// Move the pins to what the tags name now
+        #[arg(long)]
+        update: bool,
+    },
+    /// Write a workflow for this folder
+    Init,
+    /// Convert a Kubeflow job into a workflow, to stdout
+    #[command(after_help = "Example:\n  podwright import pytorchjob.yaml > podwright.yaml")]
+    Import {
+        /// A PyTorchJob, TFJob, MPIJob or JAXJob; `-` is stdin
+        #[arg(value_name = "FILE")]
+        manifest: PathBuf,
+    },
+    /// Trim the cache and remove old finished runs
+    #[command(
+        after_help = "Examples:\n  podwright gc --max-size 5Gi\n  podwright gc --backend kubernetes --older-than 2d"
+    )]
+    Gc(GcFlags),
+    /// Print the workflow file's JSON Schema, for editors
+    Schema,
+    /// Print a shell's completions
+    #[command(after_help = "Example:\n  source <(podwright completions bash)")]
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Args, Default)]
+pub(crate) struct BuildFlags {
+    /// The jobs, to which those that they need are added [default: all]
+    #[arg(value_name = "JOB")]
+    pub jobs: Vec<String>,
+    /// Run the builders anew
+    #[arg(long)]
+    pub rebuild: bool,
+    /// Exit with 2 if a base is not pinned in podwright.lock
+    #[arg(long)]
+    pub locked: bool,
+    /// Also write the images to this folder
+    #[arg(long, value_name = "DIR")]
+    pub oci_layout: Option<PathBuf>,
+}
+
+#[derive(Args, Default)]
+pub(crate) struct RunFlags {
+    #[command(flatten)]
+    pub build: BuildFlags,
+    /// Launch the named jobs anew, even if they have succeeded
+    #[arg(long)]
+    pub rerun: bool,
+    /// Take over that run's output folder
+    #[arg(long, value_name = "RUN")]
+    pub resume: Option<String>,
+    /// First cancel each job's other live runs
+    #[arg(long)]
+    pub replace: bool,
+    /// Return once the last jobs are launched
+    #[arg(long)]
+    pub detach: bool,
+}
+
+#[derive(Args)]
+pub(crate) struct RunName {
+    /// A run's name, as `podwright status` lists it
+    pub run: String,
+}
+
+#[derive(Args)]
+pub(crate) struct LogFlags {
+    #[command(flatten)]
+    pub name: RunName,
+    /// Go on until the run ends
+    #[arg(long)]
+    pub follow: bool,
+    /// Only these ranks
+    #[arg(long, value_delimiter = ',')]
+    pub rank: Vec<usize>,
+    /// Only these roles
+    #[arg(long, value_delimiter = ',')]
+    pub role: Vec<String>,
+    /// This attempt, counted from 1 [default: the latest]
+    #[arg(long)]
+    pub attempt: Option<u32>,
+}
+
+#[derive(Args)]
+pub(crate) struct GcFlags {
+    /// Remove what was last used, or finished, longer ago than this
+    #[arg(long, value_name = "AGE", default_value = "14d", value_parser = age)]
+    pub older_than: Duration,
+    /// Then trim the cache, and the local runs, to this size each
+    #[arg(long, value_name = "SIZE", default_value = "20Gi", value_parser = size)]
+    pub max_size: u64,
+    /// Remove everything that is not in use, whatever its age
+    #[arg(long, conflicts_with_all = ["older_than", "max_size"])]
+    pub all: bool,
+    /// Also remove the output folders of removed local runs
+    #[arg(long)]
+    pub outputs: bool,
+    /// Only say what would be removed
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub(crate) enum GraphFormat {
+    Text,
+    Dot,
+    Mermaid,
+}
+
+fn age(text: &str) -> Result<Duration, &'static str> {
+    parse_duration(text).ok_or("write a duration such as 12h or 7d")
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    parse_quantity(text.trim_end_matches('B')).map(|bytes| bytes as u64).ok_or("write a size such as 500Mi or 20Gi")
+}

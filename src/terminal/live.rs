@@ -1,0 +1,134 @@
+//! The live view: the stages at work, transfers with their rates, and ranks that are not running yet.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Instant;
+
+use bytesize::ByteSize;
+use console::{style, truncate_str};
+use podwright_launch::{Fault, Hope, Phase, RankState, Record, SLIM_HOPE_WAIT, Seen};
+use podwright_stages::Transfer;
+
+use super::printable;
+use super::tables::duration;
+
+const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
+
+#[derive(Default)]
+pub(super) struct Live {
+    pub is_closed: bool,
+    /// Each with its start and its latest word.
+    stages: Vec<(String, Instant, String)>,
+    /// By label, with the first one's start.
+    transfers: BTreeMap<String, (Instant, Vec<Arc<Transfer>>)>,
+    /// By job. Empty while all ranks run, which leaves the screen to their output.
+    runs: BTreeMap<String, Vec<String>>,
+}
+
+/// What a rank is doing, in a few words.
+pub(super) fn doing(seen: &Seen) -> String {
+    match (seen.state, seen.exit_code) {
+        (RankState::Waiting(_), _) if seen.is_routine() => {
+            if seen.detail.is_empty() { "waiting for a node" } else { &seen.detail }.to_owned()
+        }
+        (RankState::Waiting(_), _) if seen.detail.starts_with("pulling") => seen.detail.clone(),
+        (RankState::Waiting(_), _) => format!("waiting: {}", seen.detail),
+        (RankState::Running, _) => "running".to_owned(),
+        (RankState::Unreachable, _) => "cut off: its node is not ready".to_owned(),
+        (RankState::Succeeded, _) => "succeeded".to_owned(),
+        (RankState::Failed(Fault::Exit), Some(code)) => format!("exited with {code}"),
+        (RankState::Failed(_), _) => "ended".to_owned(),
+    }
+}
+
+impl Live {
+    pub(super) fn start(&mut self, id: &str, reason: &str) {
+        self.stages.push((id.to_owned(), Instant::now(), reason.to_owned()));
+    }
+
+    pub(super) fn say(&mut self, id: &str, line: &str) {
+        if let Some((.., word)) = self.stages.iter_mut().find(|(known, ..)| known == id) {
+            line.trim().clone_into(word);
+        }
+    }
+
+    pub(super) fn finish(&mut self, id: &str) {
+        self.stages.retain(|(known, ..)| known != id);
+    }
+
+    pub(super) fn add_transfer(&mut self, transfer: &Arc<Transfer>) {
+        self.transfers
+            .entry(transfer.label.clone())
+            .or_insert_with(|| (Instant::now(), Vec::new()))
+            .1
+            .push(Arc::clone(transfer));
+    }
+
+    pub(super) fn show_run(&mut self, Record { run, status }: &Record, ranks: &[Seen]) {
+        // Ranks that do the same share a line.
+        let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
+        let mut is_settled = status.phase == Phase::Launched;
+        for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt) {
+            let limit = if seen.state == RankState::Waiting(Hope::Slim) {
+                format!("giving up after {SLIM_HOPE_WAIT:?} of ")
+            } else {
+                String::new()
+            };
+            groups.entry(limit + &doing(seen)).or_default().push(seen.id.rank);
+            is_settled &= matches!(seen.state, RankState::Running | RankState::Succeeded);
+        }
+        let line = |(what, ranks): (String, Vec<usize>)| match ranks.len() {
+            1 => format!("  {}: {what}", run.gang.label(ranks[0])),
+            count => format!("  {} and {} more: {what}", run.gang.label(ranks[0]), count - 1),
+        };
+        let heading = format!(
+            "{} {}",
+            if matches!(status.phase, Phase::Stopping(_)) { "stopping" } else { "starting" },
+            run.name
+        );
+        let lines = std::iter::once(heading)
+            .chain(groups.into_iter().map(line))
+            .filter(|_| !is_settled && !status.is_finished());
+        self.runs.insert(run.job.clone(), lines.collect());
+        self.finish(&format!("launch:{}", run.job));
+    }
+
+    pub(super) fn draw(&mut self, frame: usize, rows: usize, columns: usize) -> String {
+        let spinner = style(SPINNER[frame % SPINNER.len()]).cyan().for_stderr();
+        let width = self.stages.iter().map(|(id, ..)| id.len()).max().unwrap_or(0);
+        let mut lines = Vec::new();
+        for (id, began, word) in &self.stages {
+            lines.push(format!(
+                "{spinner} {id:width$} {:>6}  {}",
+                duration(began.elapsed()),
+                style(printable(word)).dim().for_stderr()
+            ));
+        }
+        // The other holder of a transfer is the stream that makes it.
+        self.transfers.retain(|_, (_, transfers)| transfers.iter().any(|transfer| Arc::strong_count(transfer) > 1));
+        for (label, (began, transfers)) in &self.transfers {
+            let done: u64 = transfers.iter().map(|transfer| transfer.done.load(Ordering::Relaxed)).sum();
+            let size = transfers.iter().map(|transfer| transfer.size).fold(0, u64::saturating_add);
+            let rate = ByteSize((done as f64 / began.elapsed().as_secs_f64().max(0.1)) as u64);
+            lines.push(format!("{spinner} {} of {} at {rate}/s  {}", ByteSize(done), ByteSize(size), printable(label)));
+        }
+        for run in self.runs.values().filter(|lines| !lines.is_empty()) {
+            lines.push(format!("{spinner} {}", run[0]));
+            // A scheduler's reason is long, and its end matters.
+            for line in run[1..].iter().map(|line| printable(line).chars().collect::<Vec<char>>()) {
+                let pieces = line.chunks(columns.saturating_sub(6).max(20)).take(3).enumerate();
+                lines.extend(
+                    pieces.map(|(row, piece)| {
+                        format!("{}{}", if row == 0 { "" } else { "    " }, String::from_iter(piece))
+                    }),
+                );
+            }
+        }
+        let lines = lines
+            .iter()
+            .take(rows.max(1))
+            .map(|line| truncate_str(&line.replace(['\n', '\t'], " "), columns.saturating_sub(1), "…").into_owned());
+        lines.collect::<Vec<_>>().join("\n")
+    }
+}

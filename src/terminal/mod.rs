@@ -1,0 +1,261 @@
+//! Everything that is shown. Ranks' output goes to stdout and all else to stderr; a closed pipe is never an error.
+
+mod diagnostics;
+mod graph;
+mod live;
+mod rank_output;
+mod step_summary;
+mod tables;
+
+use std::collections::HashSet;
+use std::io::{IsTerminal, Write};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use console::style;
+use indicatif::{ProgressBar, ProgressStyle};
+use podwright_engine::{Outcome, Progress, Report};
+use podwright_launch::{Hope, Observer, Phase, RankState, Record, Run, SLIM_HOPE_WAIT, Seen};
+use podwright_spec::Problems;
+use podwright_stages::{Reporter, Transfer};
+use tokio_util::sync::CancellationToken;
+
+pub(crate) use self::graph::draw_graph;
+use self::live::Live;
+pub(crate) use self::step_summary::append_step_summary;
+pub(crate) use self::tables::{counted, run_details, run_table, stage_table};
+use crate::invocation::Fatal;
+use crate::summary::Summary;
+
+const FRAME: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Verbosity {
+    Quiet,
+    Normal,
+    Verbose,
+}
+
+pub(crate) struct Terminal {
+    verbosity: Verbosity,
+    /// Stdout is kept for the summary.
+    json: bool,
+    /// Holds the live view, where stderr is a terminal.
+    bar: Option<ProgressBar>,
+    live: Mutex<Live>,
+    said: Mutex<HashSet<String>>,
+    pub output_closed: CancellationToken,
+}
+
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Keeps text from elsewhere from moving the cursor.
+fn printable(text: &str) -> String {
+    console::strip_ansi_codes(text).chars().filter(|c| !c.is_control() || matches!(c, '\n' | '\t')).collect()
+}
+
+impl Terminal {
+    pub(crate) fn new(verbosity: Verbosity, json: bool) -> Arc<Self> {
+        let is_live = verbosity != Verbosity::Quiet
+            && std::io::stderr().is_terminal()
+            && std::env::var("TERM").is_ok_and(|name| name != "dumb");
+        let bar = is_live.then(|| {
+            ProgressBar::new_spinner()
+                .with_style(ProgressStyle::with_template("{msg}").unwrap_or_else(|_| ProgressStyle::default_spinner()))
+        });
+        let terminal = Arc::new(Self {
+            verbosity,
+            json,
+            bar,
+            live: Mutex::default(),
+            said: Mutex::default(),
+            output_closed: CancellationToken::new(),
+        });
+        if is_live {
+            let terminal = Arc::downgrade(&terminal);
+            std::thread::spawn(move || animate(&terminal));
+        }
+        terminal
+    }
+
+    /// Takes the live view away for good.
+    pub(crate) fn close(&self) {
+        locked(&self.live).is_closed = true;
+        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+    }
+
+    fn write_error(&self, text: &str) {
+        above(self.bar.as_ref(), || _ = std::io::stderr().write_all(text.as_bytes()));
+    }
+
+    pub(crate) fn print(&self, text: &str) {
+        above(self.bar.as_ref(), || _ = std::io::stdout().write_all(text.as_bytes()));
+    }
+
+    pub(crate) fn progress(&self, message: &str) {
+        if self.verbosity >= Verbosity::Normal {
+            self.write_error(&format!("{}\n", printable(message)));
+        }
+    }
+
+    /// For what the live view shows by itself.
+    fn plain_progress(&self, message: &str) {
+        if self.bar.is_none() && !locked(&self.live).is_closed {
+            self.progress(message);
+        }
+    }
+
+    fn is_news(&self, topic: String) -> bool {
+        locked(&self.said).insert(topic)
+    }
+
+    pub(crate) fn warning(&self, message: &str) {
+        self.write_error(&format!("{} {}\n", style("warning:").yellow().bold().for_stderr(), printable(message)));
+    }
+
+    pub(crate) fn warnings(&self, problems: &Problems) {
+        self.write_error(&diagnostics::problems(problems, false));
+    }
+
+    pub(crate) fn fatal(&self, fatal: &Fatal) {
+        self.write_error(&match fatal {
+            Fatal::Problems(problems) => diagnostics::problems(problems, true),
+            Fatal::Failures(failures) => failures.iter().map(diagnostics::failure).collect(),
+        });
+    }
+
+    pub(crate) fn closing_table(&self, summary: &Summary) {
+        self.close();
+        if self.verbosity >= Verbosity::Normal {
+            self.write_error(&tables::closing(summary));
+        }
+    }
+}
+
+fn above(bar: Option<&ProgressBar>, write: impl FnOnce()) {
+    match bar.filter(|bar| !bar.is_finished()) {
+        Some(bar) => bar.suspend(write),
+        None => write(),
+    }
+}
+
+fn animate(terminal: &Weak<Terminal>) {
+    for frame in 0.. {
+        std::thread::sleep(FRAME);
+        let Some(terminal) = terminal.upgrade() else { return };
+        let mut live = locked(&terminal.live);
+        let Some(bar) = terminal.bar.as_ref().filter(|_| !live.is_closed) else { return };
+        let (rows, columns) = console::Term::stderr().size();
+        let text = live.draw(frame, usize::from(rows) / 2, columns.into());
+        if text != bar.message() {
+            bar.set_message(text);
+        }
+    }
+}
+
+impl Progress for Terminal {
+    fn started(&self, id: &str, reason: &str) {
+        self.plain_progress(&format!("{id}: {reason}"));
+        locked(&self.live).start(id, reason);
+    }
+
+    fn finished(&self, report: &Report) {
+        locked(&self.live).finish(&report.id);
+        if report.outcome == Outcome::Failed && report.kind != "launch" {
+            self.plain_progress(&format!("{}: failed", report.id));
+        }
+    }
+}
+
+#[async_trait]
+impl Observer for Terminal {
+    fn changed(&self, record: &Record, ranks: &[Seen]) {
+        let Record { run, status } = record;
+        locked(&self.live).show_run(record, ranks);
+        if status.phase == Phase::Launched && self.is_news(format!("{} {}", run.name, status.attempt)) {
+            let attempt = if status.attempt > 1 { format!(", attempt {}", status.attempt) } else { String::new() };
+            self.plain_progress(&format!("run {}: {}{attempt}", run.name, counted(run.gang.ranks.len(), "rank")));
+        }
+        let is_retried = |attempt: u32| attempt < status.attempt || status.phase == Phase::Stopping(None);
+        for cause in status.causes.iter().filter(|cause| is_retried(cause.attempt)) {
+            let limit = u64::from(run.gang.policy.restarts) + 1;
+            let message = format!(
+                "job {}, attempt {} of {limit}: {}; restarting the gang",
+                run.job,
+                cause.attempt,
+                cause.describe(&run.gang)
+            );
+            if self.is_news(message.clone()) {
+                self.warning(&message);
+            }
+        }
+        for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt && status.phase == Phase::Launched) {
+            let what = live::doing(seen);
+            let is_notable = matches!(seen.state, RankState::Waiting(_) | RankState::Unreachable) && !seen.is_routine();
+            if is_notable && self.is_news(format!("{} {} {what}", run.name, status.attempt)) {
+                let limit = if seen.state == RankState::Waiting(Hope::Slim) {
+                    format!(" (giving up after {SLIM_HOPE_WAIT:?})")
+                } else {
+                    String::new()
+                };
+                self.plain_progress(&format!("{}/{} {what}{limit}", run.job, run.gang.label(seen.id.rank)));
+            }
+        }
+    }
+
+    fn warn(&self, message: String) {
+        self.warning(&message);
+    }
+
+    async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>) {
+        let (to_stderr, closed, bar) = (self.json, self.output_closed.clone(), self.bar.clone());
+        let prefix = format!("[{}/{}]", run.job, run.gang.label(rank));
+        // A reader that is slow holds up this rank's log, and not the supervisor.
+        let write = move || {
+            let is_terminal = if to_stderr { std::io::stderr().is_terminal() } else { std::io::stdout().is_terminal() };
+            let text = rank_output::format(&rank_output::coloured(&prefix, rank, to_stderr), &lines, is_terminal);
+            above(bar.as_ref().filter(|_| is_terminal), || {
+                let written = if to_stderr { std::io::stderr().write_all(&text) } else { write_and_flush(&text) };
+                written.unwrap_or_else(|_| closed.cancel());
+            });
+        };
+        if !self.output_closed.is_cancelled() {
+            _ = tokio::task::spawn_blocking(write).await;
+        }
+    }
+}
+
+fn write_and_flush(text: &[u8]) -> std::io::Result<()> {
+    let mut out = std::io::stdout().lock();
+    out.write_all(text).and_then(|()| out.flush())
+}
+
+impl Reporter for Terminal {
+    fn note(&self, message: String) {
+        self.progress(&message);
+    }
+
+    fn trace(&self, message: String) {
+        if self.verbosity == Verbosity::Verbose {
+            self.progress(&message);
+        }
+    }
+
+    fn builder_said(&self, stage: &str, line: &str) {
+        self.trace(format!("{stage}: {line}"));
+        locked(&self.live).say(stage, line);
+    }
+
+    fn transferring(&self, transfer: &Arc<Transfer>) {
+        const WORTH_A_LINE: u64 = 32 << 20;
+        if transfer.size >= WORTH_A_LINE {
+            self.plain_progress(&format!("{}: a layer of {}", transfer.label, bytesize::ByteSize(transfer.size)));
+        }
+        if self.bar.is_some() {
+            locked(&self.live).add_transfer(transfer);
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! The tables: of stages at the end of a command, and of runs.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use console::{Style, measure_text_width};
+use podwright_engine::Outcome;
+use podwright_launch::{RankState, Record, Seen, State, now};
+
+use super::{live, printable};
+use crate::summary::{StageSummary, Summary};
+
+pub(crate) fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 => format!("{:.2}s", duration.as_secs_f64()),
+        seconds @ 10..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ 3600..172_800 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// Pads each column but the last to its widest cell.
+fn columns(rows: &[Vec<String>]) -> String {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let cells = row
+            .iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - measure_text_width(cell))));
+        cells.collect::<String>().trim_end().to_owned() + "\n"
+    };
+    rows.iter().map(line).collect()
+}
+
+pub(super) fn outcome_word(outcome: Outcome, is_plan: bool) -> &'static str {
+    match outcome {
+        Outcome::Ran if is_plan => "will run",
+        Outcome::Ran => "ran",
+        Outcome::Cached => "cached",
+        Outcome::Failed => "failed",
+        Outcome::Skipped => "skipped",
+        Outcome::Undecided => "undecided",
+    }
+}
+
+/// A plan goes to stdout, and a result to stderr.
+pub(crate) fn stage_table(stages: &[StageSummary], is_plan: bool) -> String {
+    let row = |stage: &StageSummary| {
+        let style = match stage.result {
+            Outcome::Ran => Style::new().green(),
+            Outcome::Failed => Style::new().red().bold(),
+            Outcome::Skipped | Outcome::Undecided => Style::new().yellow(),
+            Outcome::Cached => Style::new().dim(),
+        };
+        let word =
+            if is_plan { style } else { style.for_stderr() }.apply_to(outcome_word(stage.result, is_plan)).to_string();
+        let time = (!is_plan).then(|| {
+            if stage.result == Outcome::Skipped {
+                String::new()
+            } else {
+                duration(Duration::from_secs_f64(stage.seconds))
+            }
+        });
+        // A failure is told in full just below.
+        let reason = if stage.result == Outcome::Failed { String::new() } else { printable(&stage.reason) };
+        [Some(word), Some(printable(&stage.id)), time, Some(reason)].into_iter().flatten().collect()
+    };
+    columns(&stages.iter().map(row).collect::<Vec<_>>())
+}
+
+pub(super) fn closing(summary: &Summary) -> String {
+    let mut text = format!("\n{}", stage_table(&summary.stages, false));
+    if !summary.stages.is_empty() && summary.uploaded_bytes > 0 {
+        text += &format!("uploaded {}\n", ByteSize(summary.uploaded_bytes));
+    }
+    for job in summary.jobs.values() {
+        let Some(run) = &job.run else { continue };
+        let attempts = if job.attempts > 1 { format!(" after {} attempts", job.attempts) } else { String::new() };
+        text += &match job.state {
+            State::Pending | State::Running => {
+                format!("run {run} is launched; see `podwright status` and `podwright logs`\n")
+            }
+            state => format!("run {run} {state}{attempts}\n"),
+        };
+        let is_filled = |folder: &&String| std::fs::read_dir(folder).is_ok_and(|mut listing| listing.next().is_some());
+        job.output.iter().filter(is_filled).for_each(|folder| text += &format!("  output: {folder}\n"));
+    }
+    text
+}
+
+fn since(at: u64, until: Option<u64>) -> String {
+    duration(Duration::from_millis(until.unwrap_or_else(now).saturating_sub(at)))
+}
+
+pub(crate) fn run_table(records: &[Record]) -> String {
+    let row = |Record { run, status }: &Record| {
+        let took = status.started.map(|started| since(started, status.finished)).unwrap_or_default();
+        vec![
+            run.name.clone(),
+            status.state().to_string(),
+            run.gang.ranks.len().to_string(),
+            status.attempt.to_string(),
+            since(run.created, None),
+            took,
+        ]
+    };
+    let heading = ["RUN", "STATE", "RANKS", "ATTEMPT", "AGE", "TOOK"].map(str::to_owned).to_vec();
+    columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>())
+}
+
+pub(crate) fn run_details(record: &Record, ranks: &[Seen], output: Option<String>) -> String {
+    let Record { run, status } = record;
+    let mut text = run_table(std::slice::from_ref(record)) + "\n";
+    run.git
+        .iter()
+        .for_each(|git| text += &format!("commit: {}{}\n", git.commit, if git.dirty { " (dirty)" } else { "" }));
+    output.iter().for_each(|folder| text += &format!("output: {folder}\n"));
+    status
+        .causes
+        .iter()
+        .for_each(|cause| text += &format!("attempt {}: {}\n", cause.attempt, cause.describe(&run.gang)));
+    let row = |rank: usize| {
+        let (result, seen) =
+            (status.ranks.get(&rank).cloned().unwrap_or_default(), ranks.iter().find(|seen| seen.id.rank == rank));
+        let is_blamed =
+            status.causes.last().is_some_and(|cause| cause.attempt == status.attempt && cause.rank == Some(rank));
+        let state = match seen {
+            _ if is_blamed => "failed".to_owned(),
+            _ if result.succeeded => "succeeded".to_owned(),
+            Some(seen) if !matches!(seen.state, RankState::Succeeded | RankState::Failed(_)) => live::doing(seen),
+            _ => "stopped".to_owned(),
+        };
+        vec![
+            rank.to_string(),
+            run.gang.label(rank),
+            result.node.unwrap_or_default(),
+            result.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+            state,
+        ]
+    };
+    let heading = ["RANK", "NAME", "NODE", "EXIT", "STATE"].map(str::to_owned).to_vec();
+    printable(&format!(
+        "{}\n\n{}",
+        text.trim_end(),
+        columns(&std::iter::once(heading).chain((0..run.gang.ranks.len()).map(row)).collect::<Vec<_>>())
+    ))
+}

@@ -1,0 +1,185 @@
+//! What every builder's stage does alike: keys its variables, keeps its result, and shares it through the registry.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use podwright_engine::{
+    Digest, Failure, Foreseen, Key, Made, Recall, Selection, Stage, StageKey, Store, Tree, blocking,
+};
+use podwright_spec::Workspace;
+use serde::{Deserialize, Serialize};
+
+use super::{Built, NIX_STORE, Part, Target, share};
+use crate::context::Context;
+
+/// One workspace, to be built for one target.
+#[derive(Clone)]
+pub(super) struct Site {
+    pub id: String,
+    pub context: Arc<Context>,
+    pub workspace: Workspace,
+    pub target: Target,
+}
+
+impl Site {
+    /// The workspace's `env`, and what `passEnv` takes from the caller.
+    pub(super) fn variables(&self) -> BTreeMap<String, String> {
+        let passed = self
+            .workspace
+            .pass_env
+            .iter()
+            .filter_map(|name| Some((name.clone(), self.context.request.environment.get(name)?.clone())));
+        passed.chain(self.workspace.env.clone()).collect()
+    }
+
+    pub(super) async fn blocking<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Site, &Store) -> Result<T, Failure> + Send + 'static,
+    ) -> Result<T, Failure> {
+        let site = self.clone();
+        blocking(move || work(&site, &site.context.store)).await
+    }
+}
+
+/// How far a result follows from its key.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) enum Certainty {
+    /// The builder read something that is not in the key, so the result is not kept.
+    Unkeyed,
+    /// Another machine, or another day, might give something else.
+    Local,
+    Determined,
+}
+
+pub(super) struct Product {
+    pub parts: Vec<(Part, Tree)>,
+    pub certainty: Certainty,
+}
+
+pub(super) trait Builder: Send + Sync + 'static {
+    type Facts: Send + Sync;
+    const NAME: &'static str;
+
+    fn observe(&self, site: &Site, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
+    /// Whether the result may turn out to be determined.
+    fn is_pinned(&self, facts: &Self::Facts) -> bool;
+    fn build(&self, site: &Site, facts: Self::Facts) -> impl Future<Output = Result<Product, Failure>> + Send;
+    fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)>;
+}
+
+pub(super) struct Build<B> {
+    pub site: Site,
+    pub builder: B,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Record {
+    /// Each tree's digest, and its paths in the Nix store if it lies there.
+    parts: Vec<(Part, Digest, Vec<String>)>,
+    certainty: Certainty,
+}
+
+impl Record {
+    fn of(product: &Product) -> Self {
+        let store_paths = |tree: &Tree| {
+            let tops = tree.entries().iter().filter_map(|entry| entry.path.to_str()).filter(|path| !path.contains('/'));
+            tops.filter(|_| tree.root() == Path::new(NIX_STORE)).map(str::to_owned).collect()
+        };
+        Self {
+            parts: product.parts.iter().map(|(part, tree)| (*part, tree.digest(), store_paths(tree))).collect(),
+            certainty: product.certainty,
+        }
+    }
+
+    fn open(self, store: &Store) -> Option<Product> {
+        let open = |(part, digest, paths): (Part, Digest, Vec<String>)| match paths.is_empty() {
+            true => Some((part, store.get_tree(digest)?)),
+            false => Some((
+                part,
+                Tree::scan(store, &Selection::only(Path::new(NIX_STORE), paths))
+                    .ok()
+                    .filter(|tree| tree.digest() == digest)?,
+            )),
+        };
+        Some(Product { parts: self.parts.into_iter().map(open).collect::<Option<_>>()?, certainty: self.certainty })
+    }
+}
+
+impl<B: Builder> Build<B> {
+    fn shares(&self, is_determined: bool) -> bool {
+        self.site.context.uploader.is_some() && self.site.workspace.share.unwrap_or(is_determined)
+    }
+
+    fn looks_in_registry(&self, facts: &B::Facts) -> bool {
+        self.shares(self.builder.is_pinned(facts)) && !self.site.context.request.rebuild
+    }
+
+    async fn finish(&self, key: StageKey, product: Product, is_shared: bool) -> Built {
+        let Site { context, workspace, .. } = &self.site;
+        let parts: Vec<(Part, _)> =
+            product.parts.into_iter().map(|(part, tree)| (part, part.piece(tree, workspace))).collect();
+        let publishes = !is_shared && !context.request.only_plan && product.certainty != Certainty::Unkeyed;
+        if publishes
+            && self.shares(product.certainty == Certainty::Determined)
+            && let Err(failure) = share::publish(context, key, &parts).await
+        {
+            context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
+        }
+        Built {
+            pieces: parts.into_iter().map(|(_, piece)| piece).collect(),
+            search_paths: self.builder.search_paths(&workspace.dest),
+        }
+    }
+}
+
+const IN_REGISTRY: &str = "found in the registry";
+
+impl<B: Builder> Stage for Build<B> {
+    type Facts = B::Facts;
+    type Record = Record;
+    type Output = Built;
+    const KIND: &'static str = "build";
+    const REVISION: u32 = 1;
+
+    async fn observe(&self, key: &mut Key) -> Result<B::Facts, Failure> {
+        key.add("the builder", B::NAME);
+        key.add("the workspace's name", &self.site.workspace.name);
+        self.site.variables().into_iter().for_each(|(name, value)| key.add(format!("variable {name}"), value));
+        self.builder.observe(&self.site, key).await
+    }
+
+    async fn recall(&self, key: StageKey, _: &B::Facts, record: Option<Record>) -> Result<Recall<Built>, Failure> {
+        if self.site.context.request.rebuild {
+            return Ok(Recall::MissBecause("--rebuild".to_owned()));
+        }
+        Ok(match self.site.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
+            Some(product) => Recall::Hit(self.finish(key, product, false).await),
+            None => Recall::Miss,
+        })
+    }
+
+    async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Made<Built, Record>, Failure> {
+        let context = &self.site.context;
+        let fetched = if self.looks_in_registry(&facts) { share::fetch(context, key).await } else { Ok(None) };
+        let fetched = fetched.unwrap_or_else(|failure| {
+            context.warn(format!(
+                "the shared build of workspace {:?} cannot be used: {failure}",
+                self.site.workspace.name
+            ));
+            None
+        });
+        let found = fetched.is_some().then(|| IN_REGISTRY.to_owned());
+        let product = match fetched {
+            Some(parts) => Product { parts, certainty: Certainty::Determined },
+            None => self.builder.build(&self.site, facts).await?,
+        };
+        let record = (product.certainty != Certainty::Unkeyed).then(|| Record::of(&product));
+        Ok(Made { output: self.finish(key, product, found.is_some()).await, record, found })
+    }
+
+    async fn foresee(&self, key: StageKey, facts: B::Facts) -> Result<Foreseen<Built>, Failure> {
+        let is_shared = self.looks_in_registry(&facts) && share::find(&self.site.context, key).await?.is_some();
+        Ok(Foreseen { output: None, found: is_shared.then(|| IN_REGISTRY.to_owned()) })
+    }
+}

@@ -1,0 +1,150 @@
+//! The build stages: each turns a workspace into pieces, which are trees of files with a place in an image.
+
+mod cached;
+mod cargo;
+mod files;
+mod nix;
+mod own_program;
+mod python;
+mod requirements;
+mod script;
+mod share;
+mod sources;
+mod tool;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use podwright_engine::{Failure, Graph, Handle, StageIndex, Tree};
+use podwright_oci::Platform;
+use podwright_spec::{Builder, Workspace};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::own_program::add_own_program;
+pub(crate) use self::requirements::package_name;
+use crate::context::Context;
+use crate::image::Base;
+
+/// Where a Python workspace's packages land, below its `dest`.
+const PYTHON_PACKAGES: &str = ".python";
+pub(crate) const NIX_STORE: &str = "/nix/store";
+
+#[derive(Clone, Debug)]
+pub(crate) struct Destination {
+    pub workspace: String,
+    pub dest: String,
+    /// A folder below `dest`, or nothing.
+    pub below: &'static str,
+    pub owner: (u32, u32),
+}
+
+impl Destination {
+    fn of(workspace: &Workspace) -> Self {
+        Self { workspace: workspace.name.clone(), dest: workspace.dest.clone(), below: "", owner: workspace.owner }
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Piece {
+    pub tree: Arc<Tree>,
+    pub to: Destination,
+    /// Other people's code, which seldom changes.
+    pub are_packages: bool,
+    pub has_built_programs: bool,
+}
+
+impl Piece {
+    /// Equal for pieces that give an image the same files.
+    pub(crate) fn identity(&self) -> String {
+        format!("{} {:?} {} {}", self.tree.digest(), self.to, self.are_packages, self.has_built_programs)
+    }
+
+    pub(crate) fn are_python_packages(&self) -> bool {
+        self.to.below == PYTHON_PACKAGES
+    }
+}
+
+/// What a builder's tree is, which decides where it lands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Part {
+    /// Lands in `dest`.
+    Result,
+    PythonPackages,
+    NixDependencies,
+    NixPackage,
+}
+
+impl Part {
+    fn piece(self, tree: Tree, workspace: &Workspace) -> Piece {
+        let to = match self {
+            Self::Result => Destination::of(workspace),
+            Self::PythonPackages => Destination { below: PYTHON_PACKAGES, ..Destination::of(workspace) },
+            Self::NixDependencies | Self::NixPackage => {
+                Destination { dest: NIX_STORE.to_owned(), owner: (0, 0), ..Destination::of(workspace) }
+            }
+        };
+        let are_packages = matches!(self, Self::PythonPackages | Self::NixDependencies);
+        Piece { tree: Arc::new(tree), to, are_packages, has_built_programs: !are_packages }
+    }
+}
+
+pub(crate) struct Built {
+    pub pieces: Vec<Piece>,
+    /// Variables such as `PATH`, each with a folder to put first in it.
+    search_paths: Vec<(&'static str, String)>,
+}
+
+/// The folders for each variable, those of earlier workspaces first.
+pub(crate) fn search_paths(builds: &[Arc<Built>]) -> BTreeMap<String, Vec<String>> {
+    let mut paths: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for (name, folder) in builds.iter().flat_map(|built| &built.search_paths) {
+        paths.entry((*name).to_owned()).or_default().push(folder.replace("//", "/"));
+    }
+    paths
+}
+
+/// What a workspace is built to run on.
+#[derive(Clone)]
+pub(crate) enum Target {
+    ThisMachine,
+    Image(Handle<Base>),
+}
+
+impl Target {
+    pub(crate) fn stage(&self) -> Option<StageIndex> {
+        if let Self::Image(base) = self { Some(base.index()) } else { None }
+    }
+
+    fn platform(&self) -> Result<Platform, Failure> {
+        match self {
+            Self::ThisMachine => Ok(Platform { os: std::env::consts::OS.to_owned(), ..Platform::of_this_machine() }),
+            Self::Image(base) => Ok(base.get()?.image.platform()),
+        }
+    }
+}
+
+pub(crate) fn add_files(graph: &mut Graph, id: String, context: &Arc<Context>, workspace: &Workspace) -> Handle<Built> {
+    graph.add(id, [], files::Files { context: Arc::clone(context), workspace: workspace.clone() })
+}
+
+pub(crate) fn add_builder(
+    graph: &mut Graph,
+    id: String,
+    context: &Arc<Context>,
+    workspace: &Workspace,
+    builder: &Builder,
+    target: &Target,
+) -> Handle<Built> {
+    let site = cached::Site {
+        id: id.clone(),
+        context: Arc::clone(context),
+        workspace: workspace.clone(),
+        target: target.clone(),
+    };
+    match builder.clone() {
+        Builder::Cargo(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
+        Builder::Nix(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
+        Builder::Python(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
+        Builder::Script(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
+    }
+}

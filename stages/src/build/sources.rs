@@ -1,0 +1,173 @@
+//! The files that a builder may read. It runs in a copy of exactly these, which are also what its key holds.
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use podwright_engine::{Digest, Entry, Failure, Folder, Hasher, Key, Kind, Layout, Selection, Tree};
+
+use super::cached::Site;
+use super::files;
+use crate::context::some_of;
+
+/// Cargo's search for a workspace stops below a folder of this name, so a cache inside a project does no harm.
+const COPY: &str = "target/package/source";
+
+/// Paths are absolute.
+pub(super) struct Sources {
+    home: PathBuf,
+    /// The highest folder that any of the paths passes through.
+    top: PathBuf,
+    trees: Vec<(PathBuf, Arc<Tree>)>,
+    /// Files that must exist, but whose contents do not matter.
+    stubs: Vec<PathBuf>,
+}
+
+impl Sources {
+    /// Only the workspace's `inputs`.
+    pub(super) fn of_inputs(site: &Site) -> Result<Self, Failure> {
+        let home = site.workspace.path.clone();
+        let mut sources = Self { top: home.clone(), home, trees: Vec::new(), stubs: Vec::new() };
+        site.workspace.inputs.iter().try_for_each(|input| sources.add_path(site, input))?;
+        Ok(sources)
+    }
+
+    /// The workspace's files, less the folders named in `leave_out`, and its `inputs`.
+    pub(super) fn of_workspace(site: &Site, leave_out: &[&str]) -> Result<Self, Failure> {
+        let mut sources = Self::of_inputs(site)?;
+        sources.add(site, files::workspace_selection(&site.context, &site.workspace), leave_out)?;
+        Ok(sources)
+    }
+
+    fn add(&mut self, site: &Site, mut selection: Selection, leave_out: &[&str]) -> Result<(), Failure> {
+        let root = selection.root.clone();
+        selection
+            .rules
+            .iter_mut()
+            .for_each(|rules| rules.leave_out.extend(leave_out.iter().map(|name| root.join(name))));
+        self.reach(&root);
+        self.trees.push((root, Arc::new(Tree::scan(&site.context.store, &selection)?)));
+        Ok(())
+    }
+
+    pub(super) fn add_folder(&mut self, site: &Site, folder: &Path, leave_out: &[&str]) -> Result<(), Failure> {
+        self.add(site, files::selection(&site.context, folder), leave_out)
+    }
+
+    /// Adds a file or folder if it exists, even if it is ignored; for a link, also what it leads to.
+    pub(super) fn add_path(&mut self, site: &Site, path: &Path) -> Result<(), Failure> {
+        let (Some(folder), true) = (path.parent(), path.exists()) else { return Ok(()) };
+        if path.is_dir() {
+            return self.add_folder(site, path, &[]);
+        }
+        if !self.has(path) {
+            self.add(site, Selection::only(folder, path.file_name()), &[])?;
+        }
+        match path.read_link() {
+            Ok(target) if target.is_relative() => {
+                let target = self.join(folder, &target);
+                if self.has(&target) { Ok(()) } else { self.add_path(site, &target) }
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(super) fn add_stub(&mut self, path: PathBuf) {
+        self.reach(path.parent().unwrap_or(&path));
+        self.stubs.push(path);
+    }
+
+    pub(super) fn has(&self, path: &Path) -> bool {
+        self.trees.iter().any(|(root, tree)| path.strip_prefix(root).is_ok_and(|inner| tree.find(inner).is_some()))
+    }
+
+    /// Works out `..`, and makes sure that the copy has the folders passed on the way.
+    pub(super) fn join(&mut self, folder: &Path, relative: &Path) -> PathBuf {
+        let mut path = folder.to_owned();
+        for part in relative.components() {
+            match part {
+                Component::ParentDir => _ = path.pop(),
+                Component::CurDir => {}
+                other => path.push(other),
+            }
+            self.reach(&path);
+        }
+        path
+    }
+
+    fn reach(&mut self, path: &Path) {
+        while !path.starts_with(&self.top) && self.top.pop() {}
+    }
+
+    fn below_top<'a>(&self, path: &'a Path) -> &'a Path {
+        path.strip_prefix(&self.top).unwrap_or(path)
+    }
+
+    /// As seen from the workspace, so that it is the same in every checkout.
+    fn label(&self, path: &Path) -> PathBuf {
+        let shared = self.home.iter().zip(path).take_while(|(own, other)| own == other).count();
+        self.home.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
+    }
+
+    /// Returns a name for a work folder, which differs whenever anything but a file's contents does.
+    pub(super) fn add_to(&self, key: &mut Key) -> Digest {
+        key.add("the workspace's place among its inputs", self.below_top(&self.home).as_os_str().as_encoded_bytes());
+        let name =
+            Hasher::default().field(key.settings_digest().0).field(self.home.as_os_str().as_encoded_bytes()).finish();
+        key.add_list(
+            "the files of neighbouring packages",
+            self.stubs.iter().map(|stub| self.label(stub).into_os_string().into_encoded_bytes()),
+        );
+        self.trees.iter().for_each(|(root, tree)| key.add_tree(&self.label(root), tree));
+        name
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.trees.iter().flat_map(|(_, tree)| tree.entries())
+    }
+
+    /// The folder in `work` that holds the copy, and the real folder that it stands for.
+    pub(super) fn copy_root(&self, work: &Path) -> (PathBuf, &Path) {
+        (work.join(COPY), &self.top)
+    }
+
+    /// Brings the copy in `work` up to date, and returns the workspace's folder in it.
+    pub(super) async fn copied(self, site: &Site, work: &Folder) -> Result<(Self, PathBuf), Failure> {
+        let work = work.path().to_owned();
+        site.blocking(move |site, _| self.copy_into(site, &work).map(|folder| (self, folder))).await
+    }
+
+    fn copy_into(&self, site: &Site, work: &Path) -> Result<PathBuf, Failure> {
+        let (mut layout, mut outward) = (Layout::default(), Vec::new());
+        for (root, tree) in &self.trees {
+            let prefix = self.below_top(root);
+            layout.add_some(prefix, tree, |entry| {
+                let stays = !matches!(&entry.kind, Kind::Link(target) if leaves(&prefix.join(&entry.path), target));
+                outward.extend((!stays).then(|| self.label(&root.join(&entry.path)).display().to_string()));
+                stays
+            });
+        }
+        if !outward.is_empty() {
+            let advice = "make them relative and list their targets in `inputs`, or `exclude` them";
+            site.context.warn(format!(
+                "the builder of workspace {:?} does not see links that lead outside it: {}; {advice}",
+                site.workspace.name,
+                some_of(&outward)
+            ));
+        }
+        self.stubs.iter().for_each(|stub| layout.add_empty(self.below_top(stub)));
+        let copy = work.join(COPY);
+        layout.write(&site.context.store, &copy)?;
+        Ok(copy.join(self.below_top(&self.home)).components().collect())
+    }
+}
+
+/// Whether a link at this relative path leads above where the path begins.
+fn leaves(link: &Path, target: &Path) -> bool {
+    let step = |depth: usize, part: Component| match part {
+        Component::Normal(_) => Some(depth + 1),
+        Component::CurDir => Some(depth),
+        Component::ParentDir => depth.checked_sub(1),
+        _ => None,
+    };
+    target.components().try_fold(link.iter().count() - 1, step).is_none()
+}

@@ -1,0 +1,152 @@
+//! What the stages of one execution share.
+
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::Duration;
+
+use futures::{StreamExt, TryStreamExt};
+use podwright_engine::{Failure, Store};
+use podwright_launch::Record;
+use podwright_oci::{BlobStream, Client, Repository, Settings};
+use podwright_spec::{Backend, parse_duration};
+use tokio::sync::OnceCell;
+
+use crate::image::{Exporter, Packer, Uploader};
+use crate::request::{Goal, Launching, Request, Transfer};
+
+pub(crate) struct Context {
+    pub request: Request,
+    pub store: Store,
+    pub client: Client,
+    /// Present where images are pushed.
+    pub uploader: Option<Uploader>,
+    pub exporter: Option<Exporter>,
+    pub packer: Packer,
+    pub base_contents: Once<podwright_oci::Digest, Option<Arc<podwright_oci::Contents>>>,
+    /// Each job's run, as last seen.
+    pub records: Mutex<HashMap<String, Record>>,
+    warned: Mutex<HashSet<String>>,
+}
+
+impl Context {
+    pub(crate) fn new(request: Request) -> Result<Self, Failure> {
+        let misuse = |fault: String| Failure::misuse(fault, "name one repository, as ghcr.io/acme/project");
+        let repository: Option<Repository> = request.registry.as_deref().map(str::parse).transpose().map_err(misuse)?;
+        let client = Client::new(registry_settings(&request, repository.as_ref())?);
+        let pushes = !matches!(&request.goal, Goal::Launch(launching) if launching.kind != Backend::Kubernetes);
+        Ok(Self {
+            store: if request.only_plan {
+                Store::read_only(&request.cache_dir)
+            } else {
+                Store::open(&request.cache_dir)?
+            },
+            uploader: repository.filter(|_| pushes).map(|repository| Uploader::new(client.for_push(&repository))),
+            exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
+            packer: Packer::default(),
+            base_contents: Once::default(),
+            records: Mutex::default(),
+            warned: Mutex::default(),
+            client,
+            request,
+        })
+    }
+
+    pub(crate) fn launching(&self) -> Option<&Launching> {
+        if let Goal::Launch(launching) = &self.request.goal { Some(launching) } else { None }
+    }
+
+    pub(crate) fn runs_on(&self, backend: Backend) -> bool {
+        self.launching().is_some_and(|launching| launching.kind == backend)
+    }
+
+    pub(crate) fn makes_images(&self) -> bool {
+        !self.runs_on(Backend::Local) || self.request.oci_layout.is_some()
+    }
+
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.request.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    /// Says each thing once.
+    pub(crate) fn warn(&self, message: String) {
+        if locked(&self.warned).insert(message.clone()) {
+            self.request.reporter.warn(message);
+        }
+    }
+
+    /// Shows the stream's progress.
+    pub(crate) fn shown(&self, label: String, size: u64, stream: BlobStream) -> BlobStream {
+        let transfer = Arc::new(Transfer { label, size, done: 0.into() });
+        self.request.reporter.transferring(&transfer);
+        stream.inspect_ok(move |chunk| _ = transfer.done.fetch_add(chunk.len() as u64, Ordering::Relaxed)).boxed()
+    }
+}
+
+fn registry_settings(request: &Request, repository: Option<&Repository>) -> Result<Settings, Failure> {
+    let variable = |name: &str| request.environment.get(name).map_or("", String::as_str);
+    let timeout = match variable("PODWRIGHT_REGISTRY_TIMEOUT") {
+        "" => Duration::from_secs(60),
+        text => parse_duration(text)
+            .ok_or_else(|| Failure::misuse("PODWRIGHT_REGISTRY_TIMEOUT is not a duration", "write 90s or 5m"))?,
+    };
+    let reporter = Arc::clone(&request.reporter);
+    Ok(Settings {
+        environment: request.environment.clone(),
+        own_host: repository.map(|repository| repository.host.clone()),
+        plain_http_hosts: variable("PODWRIGHT_INSECURE_REGISTRIES")
+            .split(',')
+            .map(|host| host.trim().to_owned())
+            .collect(),
+        timeout,
+        trace: Arc::new(move |line| reporter.trace(line)),
+    })
+}
+
+/// None of this crate's mutexes guards something that a panic could leave half changed.
+pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+type Cell<V> = Arc<OnceCell<Result<V, Failure>>>;
+
+/// Does the work for each key once, however many ask at the same time.
+pub(crate) struct Once<K, V>(Mutex<HashMap<K, Cell<V>>>);
+
+impl<K, V> Default for Once<K, V> {
+    fn default() -> Self {
+        Self(Mutex::default())
+    }
+}
+
+impl<K: Eq + Hash, V: Clone> Once<K, V> {
+    pub(crate) async fn get(&self, key: K, work: impl Future<Output = Result<V, Failure>>) -> Result<V, Failure> {
+        let cell = Arc::clone(locked(&self.0).entry(key).or_default());
+        cell.get_or_init(|| work).await.clone()
+    }
+}
+
+/// Turns another crate's error into a stage's failure.
+pub trait Explain<T> {
+    fn explained(self) -> Result<T, Failure>;
+}
+
+impl<T> Explain<T> for Result<T, podwright_oci::Error> {
+    fn explained(self) -> Result<T, Failure> {
+        self.map_err(|error| Failure::new(error.message, error.hint))
+    }
+}
+
+impl<T> Explain<T> for Result<T, podwright_launch::Error> {
+    fn explained(self) -> Result<T, Failure> {
+        self.map_err(|error| Failure { is_misuse: error.is_misuse(), ..Failure::new(error.message, error.hint) })
+    }
+}
+
+/// The first few, and how many more.
+pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
+    const SHOWN: usize = 8;
+    let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
+    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
+}

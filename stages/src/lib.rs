@@ -1,0 +1,17 @@
+//! Resolve, build, patch, push and launch as engine stages, and the lowering of a workflow to a graph of them.
+//!
+//! This crate serves the `podwright` program. Its items are not a stable interface.
+
+mod build;
+mod context;
+mod image;
+mod launch;
+mod lock_file;
+mod lower;
+mod request;
+
+pub use context::Explain;
+pub use launch::{conduct, failure_of};
+pub use lock_file::{Pin, lock};
+pub use lower::execute;
+pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};

@@ -24,6 +24,8 @@ use crate::terminal::{Terminal, Verbosity};
 const FAILED: i32 = 1;
 const MISUSED: i32 = 2;
 const INTERRUPTED: i32 = 130;
+/// Unoptimised, a push that reads from another registry needs more than the usual 2 MiB.
+const STACK: usize = 32 << 20;
 
 fn main() {
     raise_file_limit();
@@ -42,7 +44,10 @@ fn main() {
     });
     let invocation = Invocation::new(arguments.common);
     let mut summary = Summary::default();
-    let runtime = tokio::runtime::Runtime::new()
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .enable_all()
+        .thread_stack_size(STACK)
+        .build()
         .map_err(|error| Failure::new(format!("cannot start: {error}"), "check `ulimit -a`"));
     let result = match &runtime {
         Ok(runtime) => runtime.block_on(async {

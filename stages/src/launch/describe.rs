@@ -99,6 +99,8 @@ pub(super) fn add_to_key(gang: &Gang, key: &mut Key) {
     let fields = |value: Value| if let Value::Object(fields) = value { fields } else { Default::default() };
     let mut own = fields(json!(gang));
     own.remove("shapes");
+    // These follow from the runs that the job needs, which are keyed under their own names.
+    own.remove("inputs");
     let policy = fields(own.remove("policy").unwrap_or_default());
     own.into_iter().chain(policy).for_each(|(name, value)| key.add(format!("the job's {name}"), value.to_string()));
     let mut keyed = vec![false; gang.shapes.len()];

@@ -1,0 +1,29 @@
+# The least that a person or a CI account needs, in one namespace:
+#
+#   kubectl apply -n NAMESPACE -f deploy/rbac.yaml
+#   kubectl create rolebinding podwright -n NAMESPACE --role podwright --serviceaccount NAMESPACE:ci
+#
+# Bind `podwright-extras` too for --detach, MPI or a gang scheduler, or keep only the rules that you use.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podwright}
+rules:
+  - {apiGroups: [""], resources: [pods, configmaps], verbs: [create, get, list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [services], verbs: [create, delete]}
+  # Only to say why a pod is slow to start.
+  - {apiGroups: [""], resources: [events], verbs: [list]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podwright-extras}
+rules:
+  # --detach: the supervisor's Job and its account, which can get no right that this one lacks.
+  - {apiGroups: [batch], resources: [jobs], verbs: [create]}
+  - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
+  # MPI: each attempt's ssh keys.
+  - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
+  # Gang schedulers.
+  - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [delete]}

@@ -1,0 +1,164 @@
+//! Each framework's example does real collective work, on the cluster and locally.
+
+use std::collections::HashSet;
+
+use serde_json::json;
+
+use crate::harness::{Output, PROGRAM, Project, Running, shell, suite_setting};
+use crate::{assert_all_ended, base, script_job};
+
+/// Runs the workflow locally, with the framework from the base's own layer as this machine's.
+fn run_locally(project: &Project, layer: &str, line: &str) -> Output {
+    let root = project.outside("root");
+    std::fs::create_dir(&root).unwrap();
+    for layer in if layer == "mpi" { vec![layer] } else { vec!["debian", layer] } {
+        shell(
+            project
+                .tool("tar")
+                .arg("-xf")
+                .arg(format!("{}/{layer}.tar.gz", suite_setting("BASE_LAYERS")))
+                .arg("-C")
+                .arg(&root),
+        );
+    }
+    let script = r#"for folder in /dev /proc /sys "$PWD" "$HOME"; do mkdir -p "$0$folder" && mount --rbind $folder "$0$folder"; done
+        cp "$PROGRAM" "$0/podwright" && cp /etc/hosts "$0/etc/" && exec chroot "$0" sh -c "cd $PWD && PATH=/usr/bin:/bin exec /podwright $1""#;
+    let mut command = project.tool("unshare");
+    command.args(["--mount", "sh", "-c", script]).arg(root).arg(line).env("PROGRAM", PROGRAM);
+    Running::start(&mut command).finish()
+}
+
+#[track_caller]
+fn assert_trained_together(output: Output, processes: &[(&str, &[usize])]) {
+    let (output, mut weights) = (output.ok().says("held-out loss 0.0000"), HashSet::new());
+    let world: usize = processes.iter().map(|(_, ranks)| ranks.len()).sum();
+    for (pod, ranks) in processes {
+        for rank in *ranks {
+            let start = format!("process {rank} of {world} has weights ");
+            weights.insert(
+                output
+                    .log(&format!("train/{pod}"))
+                    .iter()
+                    .find_map(|line| line.strip_prefix(&start))
+                    .expect(&start)
+                    .to_owned(),
+            );
+        }
+    }
+    assert_eq!(weights.len(), 1, "{weights:?}");
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn torchrun_with_uneven_processes_on_two_images_trains_together() {
+    let cluster = Project::example("torch").on_cluster();
+    let output = cluster.run(&format!("run --json --set processes=2 --set base={}", base("torch")));
+    let images = output.summary().images("train");
+    assert!(images[0] != images[1] && images[1] == images[2]);
+    assert_trained_together(output, &[("master-0", &[0]), ("worker-0", &[1, 2]), ("worker-1", &[3, 4])]);
+    assert_all_ended(&cluster);
+}
+
+#[test]
+#[ignore = "needs the torch layer of the test bases"]
+fn the_same_torch_workflow_runs_locally() {
+    let mut project = Project::example("torch");
+    shell(
+        project
+            .tool("tar")
+            .arg("-xf")
+            .arg(format!("{}/torch.tar.gz", suite_setting("BASE_LAYERS")))
+            .arg("-C")
+            .arg(project.outside("")),
+    );
+    let bin = project.outside("opt/conda/bin");
+    project.write_program(
+        "../bin/torchrun",
+        format!("#!/bin/sh\nexec {}/python -m torch.distributed.run \"$@\"\n", bin.display()),
+    );
+    let path = format!("{}:{}", project.outside("bin").display(), project.env["PATH"]);
+    let output = project.set("PATH", path).run("run");
+    assert_trained_together(output, &[("master-0", &[0]), ("worker-0", &[1]), ("worker-1", &[2])]);
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn an_imported_pytorch_job_runs_with_only_its_image_changed() {
+    let script = "import torch, torch.distributed as d; d.init_process_group('gloo'); t = torch.ones(1); d.all_reduce(t); print('sum', int(t)); d.destroy_process_group()";
+    let replica = json!({"restartPolicy": "OnFailure", "template": {"spec": {"containers": [{"name": "pytorch", "image": "theirs:1", "command": ["python"], "args": ["-c", script]}]}}});
+    let spec = json!({"pytorchReplicaSpecs": {"Master": replica, "Worker": replica}});
+    let project = Project::empty();
+    project.write(
+        "job.yaml",
+        json!({"apiVersion": "kubeflow.org/v1", "kind": "PyTorchJob", "metadata": {"name": "sum"}, "spec": spec})
+            .to_string(),
+    );
+    project.write("podwright.yaml", project.run("import job.yaml").ok().stdout.replace("theirs:1", &base("torch")));
+    project.on_cluster().run("run").ok().says("[train/master-0] sum 2").says("[train/worker-0] sum 2");
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn mpi_computes_on_three_nodes_with_or_without_rank_zero() {
+    let cluster = Project::example("mpi").on_cluster();
+    cluster.run(&format!("run --set base={}", base("mpi"))).ok().says("sum 150 from 5 processes on 3 hosts");
+    cluster
+        .run(&format!("run --set slots=0 --set base={}", base("mpi")))
+        .ok()
+        .says("sum 100 from 4 processes on 2 hosts");
+    assert_all_ended(&cluster);
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn an_mpi_image_without_sshd_is_named() {
+    let cluster = script_job(
+        json!({"framework": "mpi"}),
+        json!({"replicas": 2, "overrides": [{"index": 0, "image": "{bases}/mpi:1"}]}),
+        "true",
+    );
+    cluster.run("run").exits(1).says("rank 1 (rank-1)").says("| podwright: this image has no sshd");
+}
+
+#[test]
+#[ignore = "needs root and the mpi layer of the test bases"]
+fn mpi_runs_locally() {
+    run_locally(&Project::example("mpi"), "mpi", "run --set base=unused")
+        .ok()
+        .says("sum 150 from 5 processes on 1 hosts");
+}
+
+#[track_caller]
+fn assert_sums(output: Output, ranks: &[(&str, &str)]) -> Output {
+    ranks.iter().fold(output.ok(), |output, (rank, sum)| output.says(&format!("[{rank}] sum {sum}\n")))
+}
+
+const TENSORFLOW_SUMS: [(&str, &str); 3] =
+    [("mirrored/worker-0", "6"), ("mirrored/worker-2", "6"), ("served/chief-0", "10")];
+const JAX_SUMS: [(&str, &str); 2] = [("sum/worker-0", "6"), ("sum/worker-2", "6")];
+
+fn sums_on_three_nodes(name: &str, job: &str, sums: &[(&str, &str)]) {
+    let cluster = Project::example(name).on_cluster();
+    let summary = assert_sums(cluster.run(&format!("run --json --set base={}", base(name))), sums).summary();
+    assert_eq!(summary.ranks(job, "node").iter().map(ToString::to_string).collect::<HashSet<_>>().len(), 3);
+    assert_all_ended(&cluster);
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster"]
+fn slow_tensorflow_sums_on_three_nodes() {
+    sums_on_three_nodes("tensorflow", "mirrored", &TENSORFLOW_SUMS);
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster"]
+fn slow_jax_sums_on_three_nodes() {
+    sums_on_three_nodes("jax", "sum", &JAX_SUMS);
+}
+
+#[test]
+#[ignore = "slow; needs root and the layers of the test bases"]
+fn slow_tensorflow_and_jax_run_locally() {
+    assert_sums(run_locally(&Project::example("tensorflow"), "tensorflow", "run"), &TENSORFLOW_SUMS);
+    assert_sums(run_locally(&Project::example("jax"), "jax", "run"), &JAX_SUMS);
+}

@@ -1,0 +1,34 @@
+//! The main job through the real program, with nothing but Rust: building, pushing and local runs.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod images;
+mod local_failures;
+mod local_runs;
+mod objects;
+mod unattended;
+
+use harness::Project;
+
+/// One job, `job`, whose one role, `rank`, runs the shell script. `job_keys` are more of the job's keys.
+fn script_job(job_keys: &str, replicas: u32, script: &str) -> Project {
+    let project = Project::new(&format!(
+        "version: 1\nname: test\nparams: {{tag: 0}}\nworkspaces: {{code: {{path: code}}}}\njobs:\n  job: {{{job_keys}
+    roles: [{{name: rank, replicas: {replicas}, image: scratch, workspaces: [code], command: [sh, main.sh, '${{{{ params.tag }}}}']}}]}}\n"
+    ));
+    project.write("code/main.sh", script);
+    project
+}
+
+/// Waits until the test creates `$HOME/go`.
+const WAIT_FOR_GO: &str = "until [ -e \"$HOME/go\" ]; do sleep 0.02; done";
+
+fn go(project: &Project) {
+    std::fs::write(project.outside("home/go"), "").unwrap();
+}
+
+fn is_alive(pid: &str) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status"));
+    status.is_ok_and(|status| !status.contains("State:\tZ"))
+}

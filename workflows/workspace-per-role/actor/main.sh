@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "the actor's code, as $PODWRIGHT_ROLE"

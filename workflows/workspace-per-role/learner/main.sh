@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "the learner's code, as $PODWRIGHT_ROLE"

@@ -25,6 +25,11 @@ impl Error {
         Self { message: message.into(), hint: hint.into(), retry: Retry::Never }
     }
 
+    /// Goes by the registry's code, `BLOB_UNKNOWN` or `MANIFEST_BLOB_UNKNOWN`, which the message quotes.
+    pub fn is_about_a_missing_blob(&self) -> bool {
+        self.message.contains("BLOB_UNKNOWN")
+    }
+
     pub(crate) fn retry(self, retry: Retry) -> Self {
         Self { retry, ..self }
     }

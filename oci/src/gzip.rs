@@ -120,7 +120,10 @@ mod tests {
     fn the_bytes_are_the_same_everywhere() {
         let text: String = (0..300_000u64).map(|line| format!("line {}\n", line * line % 9973)).collect();
         for piece in [511, BLOCK, usize::MAX] {
-            assert_eq!(Digest::of(compress(text.as_bytes(), piece)).hex(), "GOLDEN");
+            assert_eq!(
+                Digest::of(compress(text.as_bytes(), piece)).hex(),
+                "9d1453191c7d8ecf32840cfdbb8070d2d81e8dab487590057c93ce2ece005843"
+            );
         }
     }
 }

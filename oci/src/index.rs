@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::digest::Digest;
 use crate::error::{Error, excerpt};
-use crate::image::{Descriptor, Image, Manifest};
+use crate::image::{DOCKER, Descriptor, Image, Manifest, OCI};
 use crate::platform::Platform;
 
 /// The most documents that are read to find one image.
@@ -40,7 +40,11 @@ pub async fn select_image(
             candidates.push((image.platform(), Candidate::Loaded(Box::new(image))));
             continue;
         };
-        for entry in entries.iter().filter(|entry| entry.get("artifactType").is_none_or(Value::is_null)) {
+        // crane gives plain images their configuration's type as `artifactType`.
+        let is_image = |entry: &&Value| {
+            entry["artifactType"].as_str().is_none_or(|kind| ["", OCI.config, DOCKER.config].contains(&kind))
+        };
+        for entry in entries.iter().filter(is_image) {
             let digest = Digest::deserialize(&entry["digest"]).map_err(Error::malformed)?;
             let is_index =
                 entry["mediaType"].as_str().is_some_and(|kind| kind.contains("index") || kind.contains("list"));

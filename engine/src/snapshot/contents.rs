@@ -2,8 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::OFlags;
 use sha2::{Digest as _, Sha256};
 
 use super::Entry;
@@ -23,7 +25,8 @@ impl Entry {
     /// Yields exactly `size` bytes. The read that reaches the end checks them, or learns the digest if it was unknown.
     pub fn open(&self, root: &Path) -> Result<impl Read, Failure> {
         let path = root.join(&self.path);
-        let file = match File::open(&path) {
+        // If a pipe has taken the file's place, a plain open would wait for ever.
+        let file = match File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(changed(&path)),
             opened => opened.at("read", &path)?,
         };
@@ -66,7 +69,10 @@ impl Contents<'_> {
         if wanted == 0 {
             return Ok(0);
         }
-        let count = self.file.read(&mut buffer[..wanted]).at("read", &self.path)?;
+        let count = match self.file.read(&mut buffer[..wanted]) {
+            Err(error) if error.kind() == io::ErrorKind::IsADirectory => 0,
+            read => read.at("read", &self.path)?,
+        };
         self.hasher.update(&buffer[..count]);
         self.left -= count as u64;
         match (count, self.left) {

@@ -19,9 +19,7 @@ impl<'a> Patterns<'a> {
     pub(super) fn from_list(root: &Path, patterns: &[String]) -> Result<Self, Failure> {
         let mut builder = GitignoreBuilder::new(root);
         for pattern in patterns {
-            // Git gives `./notebooks` no meaning, but whoever writes it means the top-level one.
-            let pattern = pattern.strip_prefix("./").map_or_else(|| pattern.clone(), |rest| format!("/{rest}"));
-            builder.add_line(None, &pattern).map_err(|error| bad_pattern("`exclude`", &error))?;
+            builder.add_line(None, &as_meant(pattern)).map_err(|error| bad_pattern("`exclude`", &error))?;
         }
         Ok(Self { own: builder.build().map_err(|error| bad_pattern("`exclude`", &error))?, outer: None })
     }
@@ -42,7 +40,7 @@ impl<'a> Patterns<'a> {
                 if line.contains([char::REPLACEMENT_CHARACTER, '\0']) {
                     return Err(Failure::misuse(format!("{place} is not valid text"), "save the file as UTF-8"));
                 }
-                builder.add_line(None, line).map_err(|error| bad_pattern(&place, &error))?;
+                builder.add_line(None, &as_meant(line)).map_err(|error| bad_pattern(&place, &error))?;
             }
         }
         Ok(Self { own: builder.build().map_err(|error| bad_pattern(&folder.display().to_string(), &error))?, outer })
@@ -53,6 +51,27 @@ impl<'a> Patterns<'a> {
         let matched = self.own.matched(path, is_folder);
         if matched.is_none() { self.outer?.ignores(path, is_folder) } else { Some(matched.is_ignore()) }
     }
+}
+
+/// The line in the matcher's dialect, where braces would list alternatives; to git they are plain characters.
+fn as_meant(line: &str) -> String {
+    let (negation, line) = line.split_at(usize::from(line.starts_with('!')));
+    // Git gives `./notebooks` no meaning, but whoever writes it means the top-level one.
+    let line = if line.starts_with("./") { &line[1..] } else { line };
+    // Nor does anyone mean a tab that cannot be seen.
+    let line = if line.trim_end_matches(' ').ends_with('\t') { line.trim_end() } else { line };
+    let (mut meant, mut is_escaped, mut is_in_class) = (negation.to_owned(), false, false);
+    for character in line.chars() {
+        match character {
+            _ if is_escaped => {}
+            '[' | ']' => is_in_class = character == '[',
+            '{' | '}' if !is_in_class => meant.push('\\'),
+            _ => {}
+        }
+        is_escaped = character == '\\' && !is_escaped;
+        meant.push(character);
+    }
+    meant
 }
 
 fn bad_pattern(place: &str, error: &ignore::Error) -> Failure {

@@ -12,7 +12,8 @@ impl Lock {
     /// Creates the file. Without `wait`, gives `None` if someone else holds it.
     pub(super) fn exclusive(path: &Path, wait: bool) -> io::Result<Option<Self>> {
         loop {
-            _ = fs::remove_dir(path);
+            // Only damage puts a folder here; a file is left alone.
+            _ = fs::remove_dir_all(path);
             let file = File::options().read(true).append(true).create(true).open(path)?;
             match file.try_lock() {
                 Ok(()) => {}

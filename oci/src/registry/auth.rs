@@ -111,7 +111,12 @@ fn basic(credential: Option<&Credential>) -> Result<Option<HeaderValue>, Error> 
 }
 
 impl Remote {
-    pub(super) async fn authorization(&self, also_read: Option<&str>) -> Result<Option<HeaderValue>, Error> {
+    /// A token that `is_private` is new, and no other request gets it.
+    pub(super) async fn authorization(
+        &self,
+        also_read: Option<&str>,
+        is_private: bool,
+    ) -> Result<Option<HeaderValue>, Error> {
         // Held while a token is fetched, so that requests side by side share one.
         let mut state = self.session.state.lock().await;
         let Some(challenge) = state.challenge.clone() else { return Ok(None) };
@@ -123,11 +128,13 @@ impl Remote {
             (Challenge::Bearer { realm, service }, _) => (realm, service),
         };
         let key = also_read.map(str::to_owned);
-        if let Some((token, _)) = state.tokens.get(&key).filter(|(_, renew)| Instant::now() < *renew) {
+        if let Some((token, _)) = state.tokens.get(&key).filter(|(_, renew)| !is_private && Instant::now() < *renew) {
             return Ok(Some(token.clone()));
         }
         let (token, life) = self.fetch_token(&realm, service, also_read, login.credential.as_ref()).await?;
-        state.tokens.insert(key, (token.clone(), Instant::now() + life * 3 / 4));
+        if !is_private {
+            state.tokens.insert(key, (token.clone(), Instant::now() + life * 3 / 4));
+        }
         Ok(Some(token))
     }
 

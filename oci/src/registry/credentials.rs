@@ -158,3 +158,21 @@ async fn ask_helper(settings: &Settings, helper: &str, host: &str) -> Result<Opt
         _ => Err(format!("{program} failed ({})", output.status)),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn docker_hubs_login_is_found_under_each_of_its_names_and_used_nowhere_else() {
+        for key in [DOCKER_HUB_KEY, "docker.io", "index.docker.io", "registry-1.docker.io", "docker.io/acme"] {
+            let is_found = |name: &str| best_entry(&json!({key: 1}), &name.parse().unwrap()).is_some();
+            assert!(
+                is_found("acme/app") && !is_found("docker.io.example/acme/app") && !is_found("example.org/acme/app"),
+                "{key}"
+            );
+        }
+    }
+}

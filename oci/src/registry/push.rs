@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use bytes::Bytes;
 use futures::{FutureExt, StreamExt};
@@ -15,6 +16,9 @@ use crate::digest::Digest;
 use crate::error::{Error, Retry};
 use crate::image::Image;
 use crate::reference::Repository;
+
+/// After this many, the fault may be the mount itself.
+const MOST_MOUNT_TRIES: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Uploaded {
@@ -48,7 +52,9 @@ impl Remote {
         F: Future<Output = Result<BlobStream, Error>> + Send,
     {
         let source = source.filter(|source| source.host == self.repository().host).map(|source| source.path.as_str());
+        let tries = AtomicU32::new(0);
         self.retrying(async || {
+            let source = source.filter(|_| tries.fetch_add(1, Ordering::Relaxed) < MOST_MOUNT_TRIES);
             let Some(mut url) = self.begin_upload(digest, source).await? else { return Ok(Uploaded::Mounted) };
             url.query_pairs_mut().append_pair("digest", &digest.to_string());
             let open = || open().boxed();

@@ -102,7 +102,8 @@ impl Remote {
     ) -> Result<T, Error> {
         let mut tries = Tries::default();
         loop {
-            match operation().await {
+            // Nested whole, these futures overflow a thread's stack, so each level is boxed.
+            match Box::pin(operation()).await {
                 Ok(value) => return Ok(value),
                 Err(error) => tries.wait(self, error).await?,
             }
@@ -164,21 +165,28 @@ impl Remote {
                 self.session.challenged(reply.response.headers(), None).await;
             }
         }
-        self.send_to(request, at(self.session.root.get_or_init(|| root))?).await
+        Box::pin(self.send_to(request, at(self.session.root.get_or_init(|| root))?)).await
     }
 
     /// Logs in if the registry asks, and again if the token has expired.
     pub(super) async fn send_to(&self, request: &Request<'_>, url: Url) -> Result<Reply, Error> {
         let origin = self.root()?.origin();
-        let mut rounds = 0;
+        let (mut rounds, mut refused) = (0, None::<Reply>);
         loop {
-            let sent = if url.origin() == origin { self.authorization(request.also_read).await? } else { None };
+            // A shared token may expire while a request waits its turn, so the last word rests on a new one.
+            let authorization = Box::pin(self.authorization(request.also_read, rounds >= 2));
+            let sent = if url.origin() == origin { authorization.await? } else { None };
+            // Repeating a wrong password could lock the account.
+            if let Some(refused) = refused.filter(|refused| refused.sent == sent) {
+                return Ok(refused);
+            }
             let reply = self.exchange(request, url.clone(), sent.clone()).await?;
             rounds += 1;
-            if reply.status() != StatusCode::UNAUTHORIZED || reply.response.url().origin() != origin || rounds == 4 {
+            if reply.status() != StatusCode::UNAUTHORIZED || reply.response.url().origin() != origin || rounds == 3 {
                 return Ok(reply);
             }
             self.session.challenged(reply.response.headers(), sent.as_ref()).await;
+            refused = Some(reply);
         }
     }
 
@@ -195,7 +203,7 @@ impl Remote {
             if !stays && request.is_secret && request.method == Method::POST {
                 break;
             }
-            let reply = self.transmit(request, &url, authorization.clone().filter(|_| stays)).await?;
+            let reply = Box::pin(self.transmit(request, &url, authorization.clone().filter(|_| stays))).await?;
             match reply.header("location").filter(|_| reply.status().is_redirection()) {
                 Some(location) => url = self.follow(&url, location)?,
                 None => return Ok(reply),
@@ -314,7 +322,7 @@ impl Reply {
     pub(super) async fn into_error(self) -> Error {
         let (status, what, remote, sent) = (self.status(), self.what.clone(), self.remote.clone(), self.sent.clone());
         let asked = self.header("retry-after").and_then(|seconds| seconds.trim().parse().ok()).map(Duration::from_secs);
-        let body = if self.is_secret { Vec::new() } else { self.bytes(1 << 20).await.unwrap_or_default() };
+        let body = if self.is_secret { Vec::new() } else { Box::pin(self.bytes(1 << 20)).await.unwrap_or_default() };
         // A proxy's HTML says nothing that the status does not.
         let fault = serde_json::from_slice::<Value>(&body)
             .unwrap_or_default()

@@ -66,21 +66,22 @@ pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> V
     }
     let total: u64 = weights.values().sum();
     let buckets = (bucket_count(total) >> (coarseness + u32::from(are_packages))).max(1);
-    let hashes: HashMap<&[u8], Option<u64>> = (weights.into_iter())
-        .map(|(unit, weight)| {
-            (unit, (are_packages || weight <= total / buckets / 4).then(|| Digest::of(unit).prefix()))
-        })
-        .collect();
+    // A heavy folder is spread over twice as many buckets each time it doubles, so growing moves few layers at once.
+    let spread =
+        |weight: u64| if are_packages { 1 } else { weight.div_ceil((total / buckets / 4).max(1)).next_power_of_two() };
+    let units: HashMap<&[u8], (u64, u64)> =
+        weights.into_iter().map(|(unit, weight)| (unit, (Digest::of(unit).prefix(), spread(weight)))).collect();
 
     let mut groups: BTreeMap<(Tier, u64), Vec<usize>> = BTreeMap::new();
     for (position, entry) in leaves {
         let own_hash = || Digest::of(path(entry)).prefix();
-        let place = match hashes.get(unit(entry)).copied().flatten() {
+        let place = match units.get(unit(entry)).copied().unwrap_or((0, 1)) {
             _ if is_large(entry) => (Tier::LargeFiles, own_hash() % (LARGE_FILE_LAYERS >> coarseness).max(1)),
-            Some(hash) if are_packages => (Tier::Packages, hash % buckets),
+            (hash, _) if are_packages => (Tier::Packages, hash % buckets),
             _ if buckets == 1 => (Tier::Top, 0),
-            Some(_) if unit(entry).is_empty() => (Tier::Top, 0),
-            hash => (Tier::Source, hash.unwrap_or_else(own_hash) % buckets),
+            (_, 1) if unit(entry).is_empty() => (Tier::Top, 0),
+            (hash, 1) => (Tier::Source, hash % buckets),
+            (hash, spread) => (Tier::Source, hash.wrapping_add(own_hash() % spread) % buckets),
         };
         groups.entry(place).or_default().push(position);
     }

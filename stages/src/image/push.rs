@@ -56,12 +56,13 @@ impl Uploader {
         self.present.get(digest, ask).await
     }
 
+    /// With `again`, nothing that was learnt about the blob is trusted.
     async fn send<F>(
         &self,
         context: &Context,
-        digest: Digest,
-        size: u64,
+        (digest, size): (Digest, u64),
         source: Option<&Repository>,
+        again: bool,
         open: impl Fn() -> F + Sync,
     ) -> Result<(), Failure>
     where
@@ -73,16 +74,18 @@ impl Uploader {
                 .map_err(|failure| podwright_oci::Error::new(failure.message, failure.hint.unwrap_or_default()))?;
             Ok(context.shown(format!("push {name}"), size, stream))
         };
-        let upload = async {
-            if !self.had(digest).await? {
+        let upload = Box::pin(async {
+            let is_there =
+                if again { self.remote.has_blob(digest).await.explained()? } else { self.had(digest).await? };
+            if !is_there {
                 let _slot = self.uploads.acquire().await;
                 if self.remote.upload(digest, size, source, open).await.explained()? == Uploaded::Sent {
                     self.bytes.fetch_add(size, Ordering::Relaxed);
                 }
             }
             Ok(())
-        };
-        self.sent.get(digest, upload).await
+        });
+        if again { upload.await } else { self.sent.get(digest, upload).await }
     }
 
     /// What the registry lacks of the image. It goes on serving a manifest whose blobs were removed, so those are asked for too.
@@ -96,6 +99,31 @@ impl Uploader {
         })
     }
 
+    async fn send_blobs(
+        &self,
+        context: &Context,
+        image: &Image,
+        blobs: &impl Blobs,
+        again: bool,
+    ) -> Result<(), Failure> {
+        let (config, bytes) = image.config();
+        let open_config =
+            || async { Ok(("configuration".to_owned(), stream::iter([Ok(bytes.to_vec().into())]).boxed())) };
+        let mut layers = Vec::new();
+        for (position, layer) in image.layers().iter().enumerate().filter(|(_, layer)| !layer.is_foreign()) {
+            layers.push(self.send(
+                context,
+                (layer.digest, layer.size),
+                blobs.mountable_from(position),
+                again,
+                move || blobs.stream(position, layer),
+            ));
+        }
+        try_join(self.send(context, (config.digest, config.size), None, again, open_config), try_join_all(layers))
+            .await
+            .map(drop)
+    }
+
     pub(crate) async fn push(
         &self,
         context: &Context,
@@ -103,17 +131,15 @@ impl Uploader {
         image: &Image,
         blobs: &impl Blobs,
     ) -> Result<(), Failure> {
-        let (config, bytes) = image.config();
-        let open_config =
-            || async { Ok(("configuration".to_owned(), stream::iter([Ok(bytes.to_vec().into())]).boxed())) };
-        let mut layers = Vec::new();
-        for (position, layer) in image.layers().iter().enumerate().filter(|(_, layer)| !layer.is_foreign()) {
-            layers.push(self.send(context, layer.digest, layer.size, blobs.mountable_from(position), move || {
-                blobs.stream(position, layer)
-            }));
+        self.send_blobs(context, image, blobs, false).await?;
+        match self.remote.put_manifest(tag, image).await {
+            // The registry's clean-up took a blob after it was asked about.
+            Err(error) if error.is_about_a_missing_blob() => {
+                self.send_blobs(context, image, blobs, true).await?;
+                self.remote.put_manifest(tag, image).await.explained()?;
+            }
+            put => put.explained()?,
         }
-        try_join(self.send(context, config.digest, config.size, None, open_config), try_join_all(layers)).await?;
-        self.remote.put_manifest(tag, image).await.explained()?;
         self.bytes.fetch_add(image.manifest().len() as u64, Ordering::Relaxed);
         Ok(())
     }
@@ -125,7 +151,7 @@ pub(super) fn upload_early(context: &Arc<Context>, layer: Layer, workspace: &str
     tokio::spawn(async move {
         if let Some(uploader) = &context.uploader {
             _ = uploader
-                .send(&context, layer.digest, layer.size, None, || async {
+                .send(&context, (layer.digest, layer.size), None, false, || async {
                     Ok((name.clone(), file_stream(Arc::clone(&file))))
                 })
                 .await;

@@ -72,10 +72,18 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
     let mut builder = Builder { text, anchors: HashMap::new(), nodes: 0, bytes: 0 };
     let mut events = Parser::new_from_str(text);
     let mut documents = Vec::new();
-    while let Some(node) = builder.node(&mut events, 0)? {
+    while let Some(node) = builder.node(&mut events, 0).map_err(|problem| pasted_indent(text).unwrap_or(problem))? {
         documents.extend((!node.is_null()).then_some(node));
     }
     Ok(documents)
+}
+
+/// Text copied from a web page may be indented with no-break spaces, which YAML takes as part of the key.
+pub(crate) fn pasted_indent(text: &str) -> Option<Problem> {
+    let is_indent = |start: &usize| text[..*start].trim_end_matches(' ').ends_with('\n');
+    let start = text.match_indices('\u{a0}').map(|(start, _)| start).find(is_indent)?;
+    let span = Span { start, end: start + '\u{a0}'.len_utf8() };
+    Some(Problem::at(span, "this line is indented with a no-break space", "indent with plain spaces"))
 }
 
 struct Builder<'a> {

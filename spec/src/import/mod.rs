@@ -5,6 +5,7 @@ mod pod;
 mod write;
 
 use self::manifest::{Manifest, Notes};
+use self::pod::Start;
 use self::write::{Map, Out};
 use crate::model::Framework;
 use crate::problem::{Problem, Problems, Source};
@@ -105,7 +106,7 @@ impl Conversion<'_> {
             replicas.ok_or_else(|| Problem::at(node.span, format!("this job has no `{replicas_key}`"), "add them"))?;
         let mut job = Map::default();
         job.set("framework", Out::plain(&self.framework.to_string()));
-        self.run_policy(spec.take("runPolicy"), replicas, &mut job);
+        self.run_policy(&mut spec, replicas, &mut job);
 
         let processes = spec.take("nprocPerNode").or_else(|| spec.take("slotsPerWorker"));
         let launcher_computes = spec.text("runLauncherAsWorker") == Some("true");
@@ -141,24 +142,22 @@ impl Conversion<'_> {
         Ok(job)
     }
 
-    fn run_policy(&mut self, node: Option<&Node>, replicas: &Node, job: &mut Map) {
-        let mut restarts = None;
-        if let Some(node) = node {
-            let mut policy = Manifest::new(node);
-            restarts = policy.take("backoffLimit").map(Out::of);
-            if let Some(seconds) = policy.text("activeDeadlineSeconds") {
-                job.set("timeout", Out::text(&format!("{seconds}s")));
+    fn run_policy(&mut self, spec: &mut Manifest, replicas: &Node, job: &mut Map) {
+        let mut policy = spec.take("runPolicy").map(Manifest::new);
+        // Older jobs have these keys in `spec` itself.
+        let mut take = |key: &str| policy.as_mut().and_then(|policy| policy.take(key)).or_else(|| spec.take(key));
+        let mut restarts = take("backoffLimit").map(Out::of);
+        if let Some(seconds) = take("activeDeadlineSeconds").and_then(Node::text) {
+            job.set("timeout", Out::text(&format!("{seconds}s")));
+        }
+        let kept = "ranks stop with the job, and their pods stay until `podwright gc`";
+        let gang = "name your scheduler: `gang: {scheduler: volcano, queue: NAME}`";
+        for (key, hint) in [("cleanPodPolicy", kept), ("ttlSecondsAfterFinished", kept), ("schedulingPolicy", gang)] {
+            if let Some(value) = take(key) {
+                self.notes.add(value.span, format!("`{key}` does not carry over"), hint);
             }
-            for key in ["cleanPodPolicy", "ttlSecondsAfterFinished"] {
-                if let Some(value) = policy.take(key) {
-                    let hint = "ranks are stopped when the job ends, and their pods stay until `podwright gc`";
-                    self.notes.add(value.span, format!("`{key}` does not carry over"), hint);
-                }
-            }
-            if let Some(value) = policy.take("schedulingPolicy") {
-                let hint = "name your scheduler: `gang: {scheduler: volcano, queue: NAME}`";
-                self.notes.add(value.span, "`schedulingPolicy` does not carry over", hint);
-            }
+        }
+        if let Some(policy) = policy {
             policy.finish(self.notes);
         }
         let mut policies = replicas.entries().iter().filter_map(|entry| entry.node.get("restartPolicy"));
@@ -184,15 +183,27 @@ impl Conversion<'_> {
         replica.skip(&["restartPolicy"]);
         let template = replica.take("template").unwrap_or(&entry.node);
         replica.finish(self.notes);
-        pod::convert(template, self.container, &mut role, self.notes)?;
+        let start = match (self.framework, kind) {
+            (Framework::Mpi, "launcher") => Start::Wrapped,
+            (Framework::Mpi, _) => Start::Replaced,
+            _ => Start::AsWritten,
+        };
+        pod::convert(template, self.container, start, &mut role, self.notes)?;
 
-        if self.framework == Framework::Mpi && kind != "launcher" {
-            role.remove("command");
-            let hint = "the image needs sshd, which Podwright starts in place of the worker's command";
-            self.notes.add(entry.key_span, "MPI workers are reached over ssh, on port 2222", hint);
-        } else if self.framework == Framework::Mpi && role.get("command").is_none() {
-            let hint = "write the image's entrypoint and its arguments as the container's `command`";
-            return Err(Problem::at(entry.key_span, "the launcher has no `command`", hint));
+        match (start, role.get("command")) {
+            (Start::Replaced, _) => {
+                let hint = "the image needs sshd, which Podwright starts in place of the worker's command";
+                self.notes.add(entry.key_span, "MPI workers are reached over ssh, on port 2222", hint);
+            }
+            (Start::Wrapped, None) => {
+                let hint = "write the image's entrypoint and its arguments as the container's `command`";
+                return Err(Problem::at(entry.key_span, "the launcher has no `command`", hint));
+            }
+            (Start::Wrapped, Some(command)) if command.mentions(&["/etc/mpi/"]) => {
+                let hint = "mpirun finds its hosts unaided; other launchers can read /podwright/run/openmpi-hosts";
+                self.notes.add(entry.key_span, "the operator's files in /etc/mpi do not carry over", hint);
+            }
+            _ => {}
         }
         if self.framework == Framework::Jax {
             let names = [

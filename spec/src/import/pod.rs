@@ -6,7 +6,23 @@ use crate::problem::Problem;
 use crate::values::{GPU, parse_quantity};
 use crate::yaml::Node;
 
-pub(super) fn convert(template: &Node, container_name: &str, role: &mut Map, notes: &mut Notes) -> Result<(), Problem> {
+/// What becomes of the container's command.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Start {
+    AsWritten,
+    /// Podwright's script runs it, so the image's entrypoint does not.
+    Wrapped,
+    /// Podwright runs its own.
+    Replaced,
+}
+
+pub(super) fn convert(
+    template: &Node,
+    container_name: &str,
+    start: Start,
+    role: &mut Map,
+    notes: &mut Notes,
+) -> Result<(), Problem> {
     let missing = |what: &str| Problem::at(template.span, format!("this pod template has no {what}"), "add it");
     let mut parts = Manifest::new(template);
     let mut spec = Manifest::new(parts.take("spec").ok_or_else(|| missing("`spec`"))?);
@@ -19,7 +35,7 @@ pub(super) fn convert(template: &Node, container_name: &str, role: &mut Map, not
 
     container.skip(&["name"]);
     role.set("image", Out::of(container.take("image").ok_or_else(|| missing("image"))?));
-    command(&mut container, role, &mut main);
+    command(&mut container, start, role, &mut main, notes);
     copy(&mut container, "workingDir", role);
     variables(&mut container, role, &mut main);
     if let Some(node) = container.take("resources") {
@@ -78,8 +94,16 @@ fn is_expanded(node: &Node) -> bool {
     node.text().is_some_and(|text| text.contains("$(") || text.contains("$$"))
 }
 
-fn command(container: &mut Manifest, role: &mut Map, main: &mut Map) {
-    let (program, arguments) = (container.items("command"), container.items("args"));
+fn command(container: &mut Manifest, start: Start, role: &mut Map, main: &mut Map, notes: &mut Notes) {
+    let (program, arguments) = match (start, container.items("command"), container.items("args")) {
+        (Start::Replaced, ..) => return,
+        (Start::Wrapped, [], arguments @ [first, ..]) => {
+            let hint = "if the entrypoint sets up MPI's environment, put it at the start of `command`";
+            notes.add(first.span, "these `args` became the command, and the image's entrypoint does not run", hint);
+            (arguments, &[][..])
+        }
+        (_, program, arguments) => (program, arguments),
+    };
     let words = |nodes: &[Node]| nodes.iter().map(Out::of).collect::<Vec<Out>>();
     if program.is_empty() {
         // Arguments alone go to the image's entrypoint, which `command` would replace.

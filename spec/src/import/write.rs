@@ -54,14 +54,6 @@ impl Out {
         matches!(self, Self::List(items) if items.is_empty()) || matches!(self, Self::Map(map) if map.is_empty())
     }
 
-    fn depth(&self) -> usize {
-        match self {
-            Self::Scalar(_) => 0,
-            Self::List(items) => 1 + items.iter().map(Self::depth).max().unwrap_or(0),
-            Self::Map(map) => 1 + map.0.iter().map(|(_, value)| value.depth()).max().unwrap_or(0),
-        }
-    }
-
     fn inline(&self) -> String {
         match self {
             Self::Scalar(text) => text.clone(),
@@ -74,17 +66,35 @@ impl Out {
         }
     }
 
+    /// A script of several lines as a literal block, its header first, where that reads back the same.
+    fn block(&self) -> Option<Vec<String>> {
+        let Self::Scalar(quoted) = self else { return None };
+        let text: String = serde_json::from_str(quoted).ok()?;
+        let (body, header) = text.strip_suffix('\n').map_or((text.as_str(), "|-"), |body| (body, "|"));
+        let is_safe = |line: &str| line.trim_end() == line && line.chars().all(|c| c == '\t' || !c.is_control());
+        (text.contains('\n') && !body.is_empty() && body.trim() == body && body.split('\n').all(is_safe))
+            .then(|| std::iter::once(header).chain(body.split('\n')).map(str::to_owned).collect())
+    }
+
     fn fits(&self, column: usize) -> bool {
-        self.depth() == 0 || self.is_empty() || (self.depth() == 1 && column + self.inline().len() <= WIDTH)
+        let is_simple = |value: &Out| matches!(value, Self::Scalar(_)) && value.block().is_none();
+        let is_short = || self.is_empty() || column + self.inline().len() <= WIDTH;
+        match self {
+            Self::Scalar(_) => is_simple(self),
+            Self::List(items) => items.iter().all(is_simple) && is_short(),
+            Self::Map(map) => map.0.iter().all(|(_, value)| is_simple(value)) && is_short(),
+        }
     }
 
     fn lines(&self, indent: usize) -> Vec<String> {
         let mut lines = Vec::new();
         match self {
-            Self::Scalar(text) => lines.push(text.clone()),
+            Self::Scalar(text) => lines = self.block().unwrap_or_else(|| vec![text.clone()]),
             Self::List(items) => {
                 for item in items {
-                    let inner = if item.fits(indent + 2) { vec![item.inline()] } else { item.lines(indent + 2) };
+                    // Roles and containers are where a person adds keys next.
+                    let is_inline = item.fits(indent + 2) && item.get("name").is_none();
+                    let inner = if is_inline { vec![item.inline()] } else { item.lines(indent + 2) };
                     lines.extend(
                         inner
                             .iter()
@@ -98,8 +108,10 @@ impl Out {
                     if value.fits(indent + key.len() + 2) {
                         lines.push(format!("{}: {}", quote(key), value.inline()));
                     } else {
-                        lines.push(format!("{}:", quote(key)));
-                        lines.extend(value.lines(indent + 2).iter().map(|line| format!("  {line}")));
+                        let mut inner = value.lines(indent + 2).into_iter();
+                        let header = if matches!(value, Self::Scalar(_)) { inner.next() } else { None };
+                        lines.push(format!("{}: {}", quote(key), header.unwrap_or_default()));
+                        lines.extend(inner.map(|line| format!("  {line}")));
                     }
                 }
             }
@@ -148,10 +160,6 @@ impl Map {
         }
     }
 
-    pub(super) fn remove(&mut self, key: &str) {
-        self.0.retain(|(known, _)| known != key);
-    }
-
     /// The map under `key`, made if it is not there.
     pub(super) fn child(&mut self, key: &str) -> &mut Map {
         let mut slot = self.slot(key);
@@ -178,7 +186,7 @@ impl Map {
     }
 
     pub(super) fn to_yaml(&self) -> String {
-        Out::Map(self.clone()).lines(0).join("\n") + "\n"
+        Out::Map(self.clone()).lines(0).iter().map(|line| line.trim_end().to_owned() + "\n").collect()
     }
 }
 

@@ -48,7 +48,8 @@ pub fn load(source: Source, options: &Options) -> Result<Workflow, Problems> {
             None
         }
     };
-    workflow.filter(|_| reader.problems.is_empty()).ok_or_else(|| source.problems(reader.problems))
+    let problems = || yaml::pasted_indent(&source.text).map_or_else(|| reader.problems.clone(), |cause| vec![cause]);
+    workflow.filter(|_| reader.problems.is_empty()).ok_or_else(|| source.problems(problems()))
 }
 
 fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Options) -> Option<Workflow> {

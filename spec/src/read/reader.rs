@@ -11,6 +11,8 @@ use crate::values::{Fault, suggest};
 use crate::yaml::{Entry, Node, Value};
 use crate::{fragment, limits};
 
+const TOO_MUCH: &str = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
+
 #[derive(Default)]
 pub(super) struct Reader {
     pub params: BTreeMap<String, String>,
@@ -57,8 +59,11 @@ pub(super) fn word<T>(
 impl Reader {
     pub(super) fn fault(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
         self.faults += 1;
-        if self.problems.len() < limits::PROBLEMS {
-            self.problems.push(Problem::at(span, message, hint));
+        let problem = Problem::at(span, message, hint);
+        // Once the limit is passed, every later value passes it too.
+        let is_echo = problem.message == TOO_MUCH && self.problems.iter().any(|known| known.message == TOO_MUCH);
+        if self.problems.len() < limits::PROBLEMS && !is_echo {
+            self.problems.push(problem);
         }
     }
 
@@ -211,8 +216,7 @@ impl Reader {
 fn spend(spent: &mut usize, bytes: usize) -> Result<(), Fault> {
     *spent += bytes;
     if *spent > limits::EXPANDED_BYTES {
-        let message = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
-        return Err(Fault::new(message, "keep long texts in a workspace's files"));
+        return Err(Fault::new(TOO_MUCH, "keep long texts in a workspace's files"));
     }
     Ok(())
 }

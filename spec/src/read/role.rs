@@ -8,13 +8,14 @@ use super::reader::{Fields, Reader};
 use super::settings::{Draft, Patch};
 use crate::model::{Builder, Image, Job, Rank, Shape};
 use crate::problem::{Problem, Span};
-use crate::yaml::Node;
+use crate::yaml::{Node, Value};
 use crate::{limits, schema, values};
 
 /// The keys that a role shares with `defaults`.
 #[derive(Default)]
 pub(super) struct Group {
-    replicas: Option<u32>,
+    /// `Some(None)` is a count with a fault.
+    replicas: Option<Option<u32>>,
     helper: Option<bool>,
     patch: Patch,
 }
@@ -26,7 +27,7 @@ impl Group {
             _ => Err(too_many_ranks()),
         };
         Self {
-            replicas: reader.value(fields.get("replicas"), replicas),
+            replicas: fields.get("replicas").map(|node| reader.value(Some(node), replicas)),
             helper: reader.value(fields.get("helper"), values::boolean),
             patch: Patch::read(reader, fields, scope),
         }
@@ -61,9 +62,10 @@ impl Role {
         let group = Group::read(reader, &fields, scope);
         let nodes = reader.values(fields.get("nodes"), values::object_name);
         let listed = fields.get("nodes").map(|node| node.items().len().max(nodes.len()));
-        let replicas = group.replicas.or(defaults.replicas).or(listed.map(|count| count as u32)).unwrap_or(1);
+        let given = group.replicas.or(defaults.replicas);
+        let replicas = given.flatten().or(listed.map(|count| count as u32)).unwrap_or(1);
         // A faulty count is reported once, and not again for each index and node.
-        let counted = fields.get("replicas").is_none() || group.replicas.is_some();
+        let counted = given != Some(None);
         let label = format!("role {:?} has {replicas} replica{}", name.as_deref().unwrap_or("?"), plural(replicas));
 
         if let Some(entry) = fields.entry("nodes") {
@@ -95,6 +97,9 @@ impl Role {
         let overrides = items.iter().map(|node| {
             let fields = reader.fields(node, schema::OVERRIDE, "an override");
             let span = fields.get("index").map_or(node.span, |index| index.span);
+            if fields.get("index").is_some_and(|index| matches!(&index.value, Value::List(items) if items.is_empty())) {
+                reader.fault(span, "this override names no rank", "write 0, \"1-2\" or [0, 2]");
+            }
             Override {
                 indexes: reader.values(fields.get("index"), within),
                 span,

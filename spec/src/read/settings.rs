@@ -125,6 +125,11 @@ fn merge<T>(
     value: impl Fn(&mut Reader, &str, &Node) -> Option<T>,
 ) -> Merge<T> {
     let changes = reader.entries(node).into_iter().filter_map(|entry| {
+        if entry.node.is_null() && entry.key.contains([':', '=']) {
+            let message = format!("`{}` is a key with no value", entry.key);
+            reader.fault(entry.key_span, message, "write `key: value`, with a space after the colon");
+            return None;
+        }
         let key = reader.check(entry.key_span, key(&entry.key))?;
         let value = if entry.node.is_null() { None } else { value(reader, &key, &entry.node) };
         Some((key, value))

@@ -1,0 +1,152 @@
+//! Kubeflow's jobs, converted and read back.
+
+use podwright_spec::{Framework, Job, import_kubeflow};
+use serde_json::json;
+
+use crate::{command, env, read, shape, source};
+
+fn manifest(kind: &str, key: &str, more: &str, replicas: &[String]) -> String {
+    let head = format!("apiVersion: kubeflow.org/v1\nkind: {kind}\nmetadata: {{name: demo}}\n");
+    format!("{head}spec:\n  {more}\n  {key}ReplicaSpecs:\n{}", replicas.concat())
+}
+
+fn replica(name: &str, count: u32, container: &str, pod: &str) -> String {
+    format!("    {name}: {{replicas: {count}, template: {{spec: {{containers: [{{{container}}}], {pod}}}}}}}\n")
+}
+
+fn torch(container: &str, pod: &str) -> String {
+    manifest("PyTorchJob", "pytorch", "", &[replica("Master", 1, &format!("image: i, {container}"), pod)])
+}
+
+/// The job, and the notes.
+#[track_caller]
+fn convert(manifest: &str) -> (Job, String) {
+    let imported = import_kubeflow(&source(manifest).unwrap()).unwrap_or_else(|problems| panic!("{problems}"));
+    (read(&imported.workflow).jobs.remove(0), imported.notes.to_string())
+}
+
+fn names(job: &Job) -> Vec<String> {
+    job.ranks.iter().map(|rank| format!("{}-{}", rank.role, rank.index)).collect()
+}
+
+#[test]
+fn variables_resources_volumes_and_placement_carry_over() {
+    let (job, notes) = convert(&torch(
+        "command: [python], args: [a.py], env: [{name: A, value: '007'}], envFrom: [{secretRef: {name: s}}], \
+         resources: {limits: {nvidia.com/gpu: 2, cpu: 4}, requests: {cpu: 2}}, \
+         volumeMounts: [{name: v, mountPath: /data, readOnly: true}]",
+        "volumes: [{name: v, nfs: {server: h, path: /}}], nodeName: n1, nodeSelector: {zone: a}, \
+         tolerations: [{key: k}], priorityClassName: high",
+    ));
+    let settings = &shape(&job, 0).settings;
+    assert_eq!((command(settings), env(settings)), (vec!["python".into(), "a.py".into()], vec!["A=007".into()]));
+    assert_eq!(json!(settings.resources), json!({"nvidia.com/gpu": "2"}));
+    assert_eq!(
+        settings.volumes,
+        [json!({"nfs": {"server": "h", "path": "/"}, "mountPath": "/data", "readOnly": true})]
+    );
+    assert_eq!(
+        json!([job.ranks[0].node, settings.node_selector, settings.tolerations, settings.secrets]),
+        json!(["n1", {"zone": "a"}, [{"key": "k"}], ["s"]])
+    );
+    let main = json!({"name": "main", "resources": {"limits": {"cpu": "4"}, "requests": {"cpu": "2"}}});
+    assert_eq!(settings.pod, [json!({"spec": {"priorityClassName": "high", "containers": [main]}})]);
+    assert_eq!(notes, "");
+}
+
+#[test]
+fn any_text_in_a_command_reads_back_the_same() {
+    let scripts = ["a\n\n  b # c\n", "a\nb", " a\nb", "a \nb\n", "a\n\n", "\n", "a\r\nb", "a\n\tb\n---\n"];
+    for text in ["", "null", "~", "-", "1.0", "a: b", "[x]", "'\"", "é", "*a", "${{ rank }}"].iter().chain(&scripts) {
+        let quoted = json!(text);
+        let (job, _) = convert(&torch(&format!("command: [sh, {quoted}], env: [{{name: A, value: {quoted}}}]"), ""));
+        assert_eq!(command(&shape(&job, 0).settings), ["sh", text]);
+        assert_eq!(env(&shape(&job, 0).settings), [format!("A={text}")]);
+    }
+}
+
+#[test]
+fn what_kubernetes_expands_or_passes_to_the_entrypoint_stays_in_the_pod() {
+    for (container, words) in [("command: [p], args: ['$(RANK)']", 1), ("args: ['$(RANK)']", 0)] {
+        let (job, _) = convert(&torch(container, ""));
+        let settings = &shape(&job, 0).settings;
+        assert_eq!(command(settings).len(), words);
+        assert_eq!(settings.pod[0]["spec"]["containers"], json!([{"name": "main", "args": ["$(RANK)"]}]));
+    }
+}
+
+#[test]
+fn a_worker_written_twice_becomes_two_roles_after_the_master() {
+    let replicas = [
+        replica("Worker", 2, "image: a", ""),
+        replica("Worker", 1, "image: b", ""),
+        replica("Master", 1, "image: a", ""),
+    ];
+    let (job, _) = convert(&manifest("PyTorchJob", "pytorch", "nprocPerNode: '4'", &replicas));
+    assert_eq!(names(&job), ["master-0", "worker-0", "worker-1", "worker-2-0"]);
+    assert_eq!([0, 1, 2, 3].map(|rank| shape(&job, rank).image.base.as_str()), ["a", "a", "a", "b"]);
+    assert_eq!((job.policy.framework, shape(&job, 3).settings.processes), (Framework::Torch, 4));
+}
+
+#[test]
+fn tensorflow_keeps_its_task_types_and_its_servers_become_helpers() {
+    let replicas = [("PS", "a"), ("Master", "a"), ("Worker", "a"), ("Worker", "b")]
+        .map(|(name, image)| replica(name, 1, &format!("image: {image}"), ""));
+    let (job, notes) = convert(&manifest("TFJob", "tf", "", &replicas));
+    assert_eq!(names(&job), ["chief-0", "worker-0", "worker-1", "ps-0"]);
+    assert_eq!((job.ranks[3].helper, &*shape(&job, 2).image.base), (true, "b"));
+    assert!(notes.contains("the second `Worker` became an override"), "{notes}");
+}
+
+#[test]
+fn an_mpi_launcher_only_launches_and_the_workers_sshd_is_left_to_podwright() {
+    for launcher in ["command: [mpirun], args: [./pi]", "args: [mpirun, ./pi]"] {
+        let worker = replica("Worker", 2, "image: i, args: [/usr/sbin/sshd, -De]", "");
+        let replicas = [worker, replica("Launcher", 1, &format!("image: i, {launcher}"), "")];
+        let (job, notes) = convert(&manifest("MPIJob", "mpi", "slotsPerWorker: 4", &replicas));
+        assert_eq!(command(&shape(&job, 0).settings), ["mpirun", "./pi"]);
+        assert_eq!([0, 1].map(|rank| shape(&job, rank).settings.processes), [0, 4]);
+        assert!(shape(&job, 1).settings.command.is_none() && shape(&job, 1).settings.pod.is_empty());
+        assert_eq!(notes.contains("entrypoint does not run"), launcher.starts_with("args"), "{notes}");
+    }
+}
+
+#[test]
+fn a_jax_script_keeps_the_variables_that_it_reads() {
+    let (job, _) = convert(&manifest("JAXJob", "jax", "", &[replica("Worker", 2, "image: i", "")]));
+    assert_eq!(
+        env(&shape(&job, 1).settings),
+        ["COORDINATOR_ADDRESS=<Leader>", "COORDINATOR_PORT=<Port>", "NUM_PROCESSES=<Size>", "PROCESS_ID=<Rank>"]
+    );
+}
+
+#[test]
+fn the_run_policy_is_read_in_its_old_place_and_its_new_one() {
+    for policy in
+        ["runPolicy: {backoffLimit: 5, activeDeadlineSeconds: 90}", "backoffLimit: 5\n  activeDeadlineSeconds: 90"]
+    {
+        let (job, notes) = convert(&manifest("TFJob", "tf", policy, &[replica("Worker", 1, "image: i", "")]));
+        assert_eq!((job.policy.restarts, job.policy.timeout_seconds, &*notes), (5, Some(90), ""));
+    }
+}
+
+#[test]
+fn what_does_not_carry_over_is_named() {
+    let more = "runPolicy: {suspend: true, schedulingPolicy: {queue: q}}\n  novelty: 1";
+    let replicas = [replica("Master", 1, "image: i", "volumes: [{name: unused, emptyDir: {}}]")];
+    let text = manifest("PyTorchJob", "pytorch", more, &replicas).replace("name: demo", "name: demo, labels: {a: b}");
+    let (_, notes) = convert(&format!("kind: ConfigMap\n---\n{text}"));
+    for name in ["ConfigMap", "`labels`", "`suspend`", "`schedulingPolicy`", "`novelty`", "not mounted"] {
+        assert!(notes.contains(name), "no {name} in {notes}");
+    }
+}
+
+#[test]
+fn what_cannot_be_converted_is_refused_with_the_reason() {
+    let elastic = manifest("PyTorchJob", "pytorch", "elasticPolicy: {maxReplicas: 2}", &[]);
+    for (text, expected) in [(&*elastic, "`elasticPolicy` cannot be imported"), ("kind: Pod", "holds no Kubeflow job")]
+    {
+        let refusal = import_kubeflow(&source(text).unwrap()).err().unwrap().to_string();
+        assert!(refusal.contains(expected), "{refusal}");
+    }
+}

@@ -40,13 +40,13 @@ pub(crate) struct Common {
     #[arg(long, global = true, value_name = "REPO")]
     pub registry: Option<String>,
     /// Where ranks run [default: local]
-    #[arg(long, global = true, value_parser = PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown")))]
+    #[arg(long, global = true, value_parser = backend())]
     pub backend: Option<Backend>,
     /// The Kubernetes namespace
-    #[arg(short, long, global = true)]
+    #[arg(short, long, global = true, value_name = "NAME")]
     pub namespace: Option<String>,
     /// The kubeconfig context
-    #[arg(long, global = true)]
+    #[arg(long, global = true, value_name = "NAME")]
     pub context: Option<String>,
     /// The cache's folder [default: $XDG_CACHE_HOME/podwright]
     #[arg(long, global = true, value_name = "DIR")]
@@ -102,18 +102,23 @@ pub(crate) enum Command {
     #[command(after_help = "Example:\n  podwright logs resnet-train-3fa9c1d2-1 --role worker --follow")]
     Logs(LogFlags),
     /// Wait for a run to end, and exit with its result
+    #[command(after_help = "Example:\n  podwright wait resnet-train-3fa9c1d2-1 --backend kubernetes")]
     Wait(RunName),
     /// Stop a run; its logs stay
+    #[command(after_help = "Example:\n  podwright cancel resnet-train-3fa9c1d2-1")]
     Cancel(RunName),
     /// Launch again exactly what a run recorded; builds nothing
+    #[command(after_help = "Example:\n  podwright rerun resnet-train-3fa9c1d2-1")]
     Rerun(RunName),
     /// Pin base tags to digests in podwright.lock
+    #[command(after_help = "Example:\n  podwright lock && git add podwright.lock")]
     Lock {
         /// Move the pins to what the tags name now
         #[arg(long)]
         update: bool,
     },
     /// Write a workflow for this folder
+    #[command(after_help = "Example:\n  podwright init && podwright run")]
     Init,
     /// Convert a Kubeflow job into a workflow, to stdout
     #[command(after_help = "Example:\n  podwright import pytorchjob.yaml > podwright.yaml")]
@@ -128,10 +133,14 @@ pub(crate) enum Command {
     )]
     Gc(GcFlags),
     /// Print the workflow file's JSON Schema, for editors
+    #[command(after_help = "Example:\n  podwright schema > podwright.schema.json")]
     Schema,
     /// Print a shell's completions
     #[command(after_help = "Example:\n  source <(podwright completions bash)")]
-    Completions { shell: clap_complete::Shell },
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args, Default)]
@@ -216,6 +225,10 @@ pub(crate) enum GraphFormat {
     Text,
     Dot,
     Mermaid,
+}
+
+fn backend() -> impl TypedValueParser<Value = Backend> {
+    PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown"))
 }
 
 fn age(text: &str) -> Result<Duration, &'static str> {

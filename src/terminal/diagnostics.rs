@@ -3,11 +3,12 @@
 use codespan_reporting::diagnostic::{Diagnostic, Label};
 use codespan_reporting::files::SimpleFile;
 use codespan_reporting::term::{self, Config};
-use console::style;
+use console::{Term, measure_text_width, style};
 use podwright_engine::Failure;
 use podwright_spec::{Problem, Problems};
 
 use super::printable;
+use super::wrap::{width_of, wrap};
 
 /// A longer line is not worth showing: its number says enough.
 const LONGEST_SHOWN: usize = 400;
@@ -15,7 +16,15 @@ const LONGEST_SHOWN: usize = 400;
 fn message(is_error: bool, text: &str, place: &str, hint: Option<&str>) -> String {
     let heading = if is_error { style("error:").red() } else { style("warning:").yellow() };
     let hint = hint.map(|hint| format!("{} {}\n", style("hint:").cyan().bold().for_stderr(), printable(hint)));
-    format!("{} {}\n{place}{}", heading.bold().for_stderr(), printable(text), hint.unwrap_or_default())
+    let (heading, text) = (heading.bold().for_stderr().to_string(), printable(text));
+    // What follows the first line is a program's own output, and a hint may hold a command to copy.
+    let (first, rest) = text.split_at(text.find('\n').unwrap_or(text.len()));
+    let first = wrap(first, measure_text_width(&heading) + 1, width_of(&Term::stderr()));
+    format!("{heading} {first}{rest}\n{place}{}", hint.unwrap_or_default())
+}
+
+pub(super) fn warning(text: &str) -> String {
+    message(false, text, "", None)
 }
 
 pub(super) fn failure(failure: &Failure) -> String {

@@ -12,8 +12,10 @@ use podwright_stages::Transfer;
 
 use super::printable;
 use super::tables::duration;
+use super::wrap::wrap;
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
+const FRAMES_BEFORE_SPINNER: usize = 3;
 
 #[derive(Default)]
 pub(super) struct Live {
@@ -116,19 +118,41 @@ impl Live {
         for run in self.runs.values().filter(|lines| !lines.is_empty()) {
             lines.push(format!("{spinner} {}", run[0]));
             // A scheduler's reason is long, and its end matters.
-            for line in run[1..].iter().map(|line| printable(line).chars().collect::<Vec<char>>()) {
-                let pieces = line.chunks(columns.saturating_sub(6).max(20)).take(3).enumerate();
-                lines.extend(
-                    pieces.map(|(row, piece)| {
-                        format!("{}{}", if row == 0 { "" } else { "    " }, String::from_iter(piece))
-                    }),
-                );
+            for line in &run[1..] {
+                lines.extend(wrap(&printable(line), 4, Some(columns)).lines().take(3).map(str::to_owned));
             }
+        }
+        // A stage is announced once its inputs are read, and reading large ones takes a while.
+        if lines.is_empty() && self.runs.is_empty() && frame >= FRAMES_BEFORE_SPINNER {
+            lines.push(format!("{spinner} working"));
         }
         let lines = lines
             .iter()
             .take(rows.max(1))
             .map(|line| truncate_str(&line.replace(['\n', '\t'], " "), columns.saturating_sub(1), "…").into_owned());
         lines.collect::<Vec<_>>().join("\n")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_view_fits_the_terminal_and_shows_a_transfer_until_it_ends() {
+        let mut live = Live::default();
+        let transfer = Arc::new(Transfer { label: "push trainer".to_owned(), size: 4 << 20, done: (1 << 20).into() });
+        live.start("build:loader", "first run");
+        live.say("build:loader", &"Compiling\n\x1b[2J".repeat(30));
+        live.add_transfer(&transfer);
+        let view = live.draw(0, 10, 80);
+        assert_eq!(view.lines().map(|line| console::measure_text_width(line) < 80).collect::<Vec<_>>(), [true; 2]);
+        assert!(view.contains("1.0 MiB of 4.0 MiB at ") && !view.contains("[2J"), "{view}");
+        assert_eq!(live.draw(0, 1, 80).lines().count(), 1);
+
+        drop(transfer);
+        live.finish("build:loader");
+        assert_eq!(live.draw(0, 10, 80), "");
+        assert!(live.draw(FRAMES_BEFORE_SPINNER, 10, 80).ends_with("working"));
     }
 }

@@ -6,6 +6,7 @@ mod live;
 mod rank_output;
 mod step_summary;
 mod tables;
+mod wrap;
 
 use std::collections::HashSet;
 use std::io::{IsTerminal, Write};
@@ -13,7 +14,6 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use console::style;
 use indicatif::{ProgressBar, ProgressStyle};
 use podwright_engine::{Outcome, Progress, Report};
 use podwright_launch::{Hope, Observer, Phase, RankState, Record, Run, SLIM_HOPE_WAIT, Seen};
@@ -113,7 +113,7 @@ impl Terminal {
     }
 
     pub(crate) fn warning(&self, message: &str) {
-        self.write_error(&format!("{} {}\n", style("warning:").yellow().bold().for_stderr(), printable(message)));
+        self.write_error(&diagnostics::warning(message));
     }
 
     pub(crate) fn warnings(&self, problems: &Problems) {

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use console::{Style, measure_text_width};
+use console::{Style, Term, measure_text_width};
 use podwright_engine::Outcome;
 use podwright_launch::{RankState, Record, Seen, State, now};
 
+use super::wrap::{width_of, wrap};
 use super::{live, printable};
 use crate::summary::{StageSummary, Summary};
 
@@ -24,20 +25,20 @@ pub(super) fn duration(duration: Duration) -> String {
     }
 }
 
-/// Pads each column but the last to its widest cell.
-fn columns(rows: &[Vec<String>]) -> String {
+/// Pads each column but the last to its widest cell. The last wraps within the terminal that shows it.
+fn columns(rows: &[Vec<String>], terminal: &Term) -> String {
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max().unwrap_or(0)
+        2 + rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max().unwrap_or(0)
     };
-    let widths: Vec<usize> = (0..rows.first().map_or(0, Vec::len)).map(width).collect();
+    let (widths, room): (Vec<usize>, _) =
+        ((0..rows.first().map_or(0, Vec::len)).map(width).collect(), width_of(terminal));
     let line = |row: &Vec<String>| {
-        let cells = row
-            .iter()
-            .zip(&widths)
-            .map(|(cell, width)| format!("{cell}{}", " ".repeat(width + 2 - measure_text_width(cell))));
-        cells.collect::<String>().trim_end().to_owned() + "\n"
+        let (last, others) = row.split_last()?;
+        let pad = |(cell, width): (&String, &usize)| format!("{cell}{}", " ".repeat(width - measure_text_width(cell)));
+        let start: String = others.iter().zip(&widths).map(pad).collect();
+        Some(format!("{start}{}", wrap(last, measure_text_width(&start), room)).trim_end().to_owned() + "\n")
     };
-    rows.iter().map(line).collect()
+    rows.iter().filter_map(line).collect()
 }
 
 pub(super) fn outcome_word(outcome: Outcome, is_plan: bool) -> &'static str {
@@ -73,7 +74,7 @@ pub(crate) fn stage_table(stages: &[StageSummary], is_plan: bool) -> String {
         let reason = if stage.result == Outcome::Failed { String::new() } else { printable(&stage.reason) };
         [Some(word), Some(printable(&stage.id)), time, Some(reason)].into_iter().flatten().collect()
     };
-    columns(&stages.iter().map(row).collect::<Vec<_>>())
+    columns(&stages.iter().map(row).collect::<Vec<_>>(), &if is_plan { Term::stdout() } else { Term::stderr() })
 }
 
 pub(super) fn closing(summary: &Summary) -> String {
@@ -113,7 +114,7 @@ pub(crate) fn run_table(records: &[Record]) -> String {
         ]
     };
     let heading = ["RUN", "STATE", "RANKS", "ATTEMPT", "AGE", "TOOK"].map(str::to_owned).to_vec();
-    columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>())
+    columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>(), &Term::stdout())
 }
 
 pub(crate) fn run_details(record: &Record, ranks: &[Seen], output: Option<String>) -> String {
@@ -150,6 +151,9 @@ pub(crate) fn run_details(record: &Record, ranks: &[Seen], output: Option<String
     printable(&format!(
         "{}\n\n{}",
         text.trim_end(),
-        columns(&std::iter::once(heading).chain((0..run.gang.ranks.len()).map(row)).collect::<Vec<_>>())
+        columns(
+            &std::iter::once(heading).chain((0..run.gang.ranks.len()).map(row)).collect::<Vec<_>>(),
+            &Term::stdout()
+        )
     ))
 }

@@ -106,6 +106,15 @@ impl Record {
     }
 }
 
+/// What is known of the registry's copy of a build.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum SharedCopy {
+    Unknown,
+    Good,
+    /// Damaged, or set aside by `--rebuild`.
+    Bad,
+}
+
 impl<B: Builder> Build<B> {
     fn shares(&self, is_determined: bool) -> bool {
         self.site.context.uploader.is_some() && self.site.workspace.share.unwrap_or(is_determined)
@@ -115,14 +124,15 @@ impl<B: Builder> Build<B> {
         self.shares(self.builder.is_pinned(facts)) && !self.site.context.request.rebuild
     }
 
-    async fn finish(&self, key: StageKey, product: Product, is_shared: bool) -> Built {
+    async fn finish(&self, key: StageKey, product: Product, copy: SharedCopy) -> Built {
         let Site { context, workspace, .. } = &self.site;
         let parts: Vec<(Part, _)> =
             product.parts.into_iter().map(|(part, tree)| (part, part.piece(tree, workspace))).collect();
-        let publishes = !is_shared && !context.request.only_plan && product.certainty != Certainty::Unkeyed;
+        let publishes =
+            copy != SharedCopy::Good && !context.request.only_plan && product.certainty != Certainty::Unkeyed;
         if publishes
             && self.shares(product.certainty == Certainty::Determined)
-            && let Err(failure) = share::publish(context, key, &parts).await
+            && let Err(failure) = share::publish(context, key, &parts, copy == SharedCopy::Bad).await
         {
             context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
         }
@@ -154,7 +164,7 @@ impl<B: Builder> Stage for Build<B> {
             return Ok(Recall::MissBecause("--rebuild".to_owned()));
         }
         Ok(match self.site.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
-            Some(product) => Recall::Hit(self.finish(key, product, false).await),
+            Some(product) => Recall::Hit(self.finish(key, product, SharedCopy::Unknown).await),
             None => Recall::Miss,
         })
     }
@@ -162,6 +172,11 @@ impl<B: Builder> Stage for Build<B> {
     async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Made<Built, Record>, Failure> {
         let context = &self.site.context;
         let fetched = if self.looks_in_registry(&facts) { share::fetch(context, key).await } else { Ok(None) };
+        let copy = match &fetched {
+            Ok(Some(_)) => SharedCopy::Good,
+            Ok(None) if !context.request.rebuild => SharedCopy::Unknown,
+            _ => SharedCopy::Bad,
+        };
         let fetched = fetched.unwrap_or_else(|failure| {
             context.warn(format!(
                 "the shared build of workspace {:?} cannot be used: {failure}",
@@ -175,7 +190,7 @@ impl<B: Builder> Stage for Build<B> {
             None => self.builder.build(&self.site, facts).await?,
         };
         let record = (product.certainty != Certainty::Unkeyed).then(|| Record::of(&product));
-        Ok(Made { output: self.finish(key, product, found.is_some()).await, record, found })
+        Ok(Made { output: self.finish(key, product, copy).await, record, found })
     }
 
     async fn foresee(&self, key: StageKey, facts: B::Facts) -> Result<Foreseen<Built>, Failure> {

@@ -11,6 +11,7 @@ mod script;
 mod share;
 mod sources;
 mod tool;
+mod uv_lock;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -76,7 +76,9 @@ impl Builder for Nix {
     async fn build(&self, site: &Site, derivations: Vec<String>) -> Result<Product, Failure> {
         let nix_store = || Tool::new(site, "nix-store", &site.workspace.path, INSTALL);
         let hint = "for another platform than this machine's, Nix needs a remote builder or `extra-platforms`";
-        let built = nix_store().args(["--realise"]).args(&derivations).execute(true, hint).await?;
+        let is_foreign = site.target.platform()? != Target::ThisMachine.platform()?;
+        let realise = nix_store().args(["--realise"]).args(&derivations);
+        let built = realise.execute(true, if is_foreign { hint } else { "" }).await?;
         let outputs: Vec<PathBuf> = built.lines().map(PathBuf::from).collect();
         let closure = nix_store().args(["--query", "--requisites"]).args(&outputs).ask().await?;
         let (own, dependencies): (Vec<PathBuf>, Vec<PathBuf>) =

@@ -11,7 +11,9 @@ use super::cached::{Builder, Certainty, Product, Site};
 use super::requirements::{Requirements, package_name};
 use super::sources::Sources;
 use super::tool::{self, Tool};
+use super::uv_lock::UvLock;
 use super::{PYTHON_PACKAGES, Part, Target};
+use crate::context::some_of;
 use crate::image::{Base, System};
 
 const INSTALL: &str = "install uv: `pip install uv`, or see docs.astral.sh/uv";
@@ -24,8 +26,36 @@ pub(super) struct Facts {
     work: Digest,
     /// uv's options for the Python that is to import the packages.
     interpreter: Vec<String>,
-    /// `None` with a `uv.lock`, which pins everything.
-    requirements: Option<Requirements>,
+    wanted: Wanted,
+}
+
+enum Wanted {
+    Listed(Requirements),
+    Locked(UvLock),
+}
+
+impl Wanted {
+    /// `file` is a requirements file or a `pyproject.toml`.
+    fn read(site: &Site, sources: &mut Sources, file: &Path) -> Result<Self, Failure> {
+        let (mut requirements, lock) = (Requirements::default(), file.with_file_name("uv.lock"));
+        if !file.ends_with("pyproject.toml") {
+            return requirements.read(site, sources, file).map(|()| Self::Listed(requirements));
+        }
+        [file, &lock].into_iter().try_for_each(|path| sources.add_path(site, path))?;
+        requirements.has_unpinned = true;
+        if lock.exists() {
+            UvLock::read(site, sources, &lock).map(Self::Locked)
+        } else {
+            Ok(Self::Listed(requirements))
+        }
+    }
+
+    fn pins(&self, installed: &[String]) -> bool {
+        match self {
+            Self::Listed(listed) => !listed.has_unpinned && installed.iter().all(|name| listed.pinned.contains(name)),
+            Self::Locked(_) => true,
+        }
+    }
 }
 
 /// uv's options, and a description for the key.
@@ -123,56 +153,56 @@ impl Builder for Python {
         };
         let file = site.workspace.path.join(&self.requirements);
         let files = site.blocking(move |site, _| {
-            let (mut sources, mut requirements) = (Sources::of_inputs(site)?, Requirements::default());
-            let is_project = file.ends_with("pyproject.toml");
+            let mut sources = Sources::of_inputs(site)?;
             ["uv.toml", "pyproject.toml"]
                 .into_iter()
                 .try_for_each(|name| sources.add_path(site, &site.workspace.path.join(name)))?;
-            if is_project {
-                [file.clone(), file.with_file_name("uv.lock")]
-                    .iter()
-                    .try_for_each(|path| sources.add_path(site, path))?;
-                requirements.has_unpinned = true;
-            } else {
-                requirements.read(site, &mut sources, &file)?;
-            }
-            Ok((sources, Some(requirements).filter(|_| !(is_project && file.with_file_name("uv.lock").exists()))))
+            Ok((Wanted::read(site, &mut sources, &file)?, sources))
         });
         let uv = Tool::new(site, "uv", &site.workspace.path, INSTALL).args(["--version"]).ask();
-        let (uv, (interpreter, description), (sources, requirements)) = tokio::try_join!(uv, interpreter, files)?;
+        let (uv, (interpreter, description), (wanted, sources)) = tokio::try_join!(uv, interpreter, files)?;
+        if let Wanted::Locked(UvLock { folders, .. }) = &wanted
+            && !folders.is_empty()
+        {
+            site.context.warn(format!(
+                "workspace {:?} gets the dependencies of the local folders in uv.lock, but not their code: {}; ship each as a workspace",
+                site.workspace.name,
+                some_of(folders)
+            ));
+        }
         key.add("uv's version", uv.split_whitespace().nth(1).unwrap_or(&uv));
         key.add("the Python or its platform", description);
         key.add("`requirements`", &self.requirements);
         key.add_list("`provided`", &self.provided);
-        Ok(Facts { work: sources.add_to(key), sources, interpreter, requirements })
+        Ok(Facts { work: sources.add_to(key), sources, interpreter, wanted })
     }
 
     fn is_pinned(&self, facts: &Facts) -> bool {
-        facts.requirements.as_ref().is_none_or(|requirements| !requirements.has_unpinned)
+        facts.wanted.pins(&[])
     }
 
     async fn build(&self, site: &Site, facts: Facts) -> Result<Product, Failure> {
         let (work, result) = (site.context.store.work_folder(facts.work).await?, site.context.store.new_folder()?);
-        let is_pinned = self.is_pinned(&facts);
         let (sources, folder) = facts.sources.copied(site, &work).await?;
         let uv = || Tool::new(site, "uv", &folder, INSTALL).working_in(&work, sources.copy_root(work.path()));
         let (mut file, excludes) = (folder.join(&self.requirements), work.path().join("provided.txt"));
         let mut install = uv()?
             .args(["pip", "install", "--only-binary=:all:", "--link-mode=copy", "--no-progress"])
             .args(&facts.interpreter);
-        if facts.requirements.is_none() {
+        if let Wanted::Locked(lock) = &facts.wanted {
+            // The export's paths are relative to the lock.
+            install.command.current_dir(file.parent().unwrap_or(&folder));
             let export = uv()?
                 .args(["export", "--locked", "--no-dev", "--no-emit-project", "--no-progress", "--project"])
                 .args(file.parent());
             let pins = export
                 .args(self.provided.iter().map(|name| format!("--prune={name}")))
+                .args(lock.folders.iter().map(|name| format!("--no-emit-package={name}")))
                 .execute(true, "`uv lock` brings uv.lock up to date")
                 .await?;
             file = work.path().join("locked.txt");
             fs::write(&file, pins).at("write", &file)?;
-            install = install
-                .args(["--no-deps"])
-                .args(locked_indexes(&folder.join(&self.requirements).with_file_name("uv.lock")));
+            install = install.args(["--no-deps"]).args(lock.index_options());
         } else if !self.provided.is_empty() {
             fs::write(&excludes, self.provided.join("\n")).at("write", &excludes)?;
             install = install.args([Path::new("--excludes"), &excludes]);
@@ -185,16 +215,14 @@ impl Builder for Python {
             .arg("--requirements")
             .arg(&file);
         // uv takes a wheel of a known name and version from its cache, even if the file has changed.
+        // `--reinstall` implies `--refresh`, which uv refuses by name when it is offline.
         let is_local =
             sources.entries().any(|entry| entry.path.extension().is_some_and(|extension| extension == "whl"));
-        install.command.args((is_local || site.context.request.rebuild).then_some("--refresh"));
+        install.command.args((is_local || site.context.request.rebuild).then_some("--reinstall"));
         install.execute(false, "only wheels are installed: for a package that has none, build one and list its path, or put it in the base").await?;
 
         let installed = make_portable(result.path()).at("write", result.path())?;
-        let is_determined = is_pinned
-            && facts
-                .requirements
-                .is_none_or(|requirements| installed.iter().all(|name| requirements.pinned.contains(name)));
+        let is_determined = facts.wanted.pins(&installed);
         let tree = site.blocking(move |_, store| store.put_tree(result)).await?;
         Ok(Product {
             parts: vec![(Part::PythonPackages, tree)],
@@ -206,17 +234,6 @@ impl Builder for Python {
         let packages = format!("{dest}/{PYTHON_PACKAGES}");
         vec![("PATH", format!("{packages}/bin")), ("PYTHONPATH", dest.to_owned()), ("PYTHONPATH", packages)]
     }
-}
-
-/// An exported lock does not say where its packages are. Its hashes keep a namesake on another index out.
-fn locked_indexes(lock: &Path) -> Vec<String> {
-    let lock: toml::Table = fs::read_to_string(lock).ok().and_then(|text| text.parse().ok()).unwrap_or_default();
-    let packages = lock.get("package").and_then(toml::Value::as_array).into_iter().flatten();
-    let indexes: std::collections::BTreeSet<&str> =
-        packages.filter_map(|package| package.get("source")?.get("registry")?.as_str()).collect();
-    let option =
-        |index: &&str| format!("--{}={index}", if index.contains("://") { "extra-index-url" } else { "find-links" });
-    indexes.iter().map(option).chain(["--index-strategy=unsafe-first-match".to_owned()]).collect()
 }
 
 /// Removes all trace of this machine, and returns the names of the installed packages.

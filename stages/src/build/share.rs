@@ -64,9 +64,15 @@ pub(super) async fn find(context: &Context, key: StageKey) -> Result<Option<podw
     uploader.remote.find_manifest(&tag(key)).await.explained()
 }
 
-pub(super) async fn publish(context: &Arc<Context>, key: StageKey, parts: &[(Part, Piece)]) -> Result<(), Failure> {
+/// What the registry already has under the key stands, unless this `replaces` it.
+pub(super) async fn publish(
+    context: &Arc<Context>,
+    key: StageKey,
+    parts: &[(Part, Piece)],
+    replaces: bool,
+) -> Result<(), Failure> {
     let Some(uploader) = &context.uploader else { return Ok(()) };
-    if !context.request.rebuild && find(context, key).await?.is_some() {
+    if !replaces && find(context, key).await?.is_some() {
         return Ok(());
     }
     let (mut listing, mut recipes) = (Listing { key: key.0, parts: Vec::new() }, Vec::new());

@@ -41,6 +41,7 @@ impl Builder for Cargo {
         let (config, package) = (Config::read(site)?, self.package.clone());
         let files = site.blocking(move |site, _| packages::find(site, package.as_deref()));
         let (toolchain, (sources, has_lock)) = tokio::try_join!(Toolchain::find(site, self, &config), files)?;
+        warn_of_unseen_flags(site);
         key.add_list("`bins`", &self.bins);
         key.add_list("`package`", &self.package);
         key.add_list("`features`", &self.features);
@@ -94,7 +95,11 @@ impl Builder for Cargo {
         .env("PODWRIGHT_SOURCE", sources.copy_root(work.path()).0)
         .env("PODWRIGHT_CARGO_HOME", &facts.config.home)
         .env("PODWRIGHT_STATIC", if self.link_statically { "yes" } else { "" });
-        let messages = cargo.execute(true, "").await;
+        let messages =
+            cargo.execute(true, "").await.map_err(|failure| match failure.message.contains("--locked was passed") {
+                true => Failure::new(failure.message, "`cargo check` brings Cargo.lock up to date"),
+                false => failure,
+            });
         attempt.end()?;
         let programs = programs(&messages?);
         if programs.is_empty() {
@@ -133,6 +138,17 @@ impl Builder for Cargo {
 
     fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)> {
         vec![("PATH", format!("{dest}/bin"))]
+    }
+}
+
+/// The caller's shell has no say in a build, which would surprise someone whose flags work by hand.
+fn warn_of_unseen_flags(site: &Site) {
+    for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "CARGO_BUILD_RUSTFLAGS"] {
+        if site.context.variable(name).is_some() && !site.variables().contains_key(name) {
+            let workspace = &site.workspace.name;
+            site.context
+                .warn(format!("workspace {workspace:?} is built without your {name}; `passEnv: [{name}]` passes it"));
+        }
     }
 }
 

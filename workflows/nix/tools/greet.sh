@@ -1,0 +1,2 @@
+#!/bin/sh
+echo "rank $PODWRIGHT_RANK: $(cat @message@)"

@@ -30,7 +30,7 @@ pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> Str
     let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(&typed, &fold(name)), name)).min();
     match nearest {
         None => "there are none to choose from".to_owned(),
-        Some((distance, name)) if distance <= (typed.len() / 3).max(1) => format!("did you mean `{name}`?"),
+        Some((distance, name)) if distance <= (typed.chars().count() / 3).max(1) => format!("did you mean `{name}`?"),
         Some(_) => format!("the choices are {}", known[..known.len().min(30)].join(", ")),
     }
 }

@@ -72,18 +72,18 @@ pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
     let mut builder = Builder { text, anchors: HashMap::new(), nodes: 0, bytes: 0 };
     let mut events = Parser::new_from_str(text);
     let mut documents = Vec::new();
-    while let Some(node) = builder.node(&mut events, 0).map_err(|problem| pasted_indent(text).unwrap_or(problem))? {
+    while let Some(node) = builder.node(&mut events, 0).map_err(|problem| pasted_space(text).unwrap_or(problem))? {
         documents.extend((!node.is_null()).then_some(node));
     }
     Ok(documents)
 }
 
-/// Text copied from a web page may be indented with no-break spaces, which YAML takes as part of the key.
-pub(crate) fn pasted_indent(text: &str) -> Option<Problem> {
-    let is_indent = |start: &usize| text[..*start].trim_end_matches(' ').ends_with('\n');
-    let start = text.match_indices('\u{a0}').map(|(start, _)| start).find(is_indent)?;
+/// Text copied from a web page may have no-break spaces before or after a key, which YAML takes as part of it.
+pub(crate) fn pasted_space(text: &str) -> Option<Problem> {
+    let is_by_key = |start: &usize| text[..*start].trim_end_matches(' ').ends_with(['\n', ':']);
+    let start = text.match_indices('\u{a0}').map(|(start, _)| start).find(is_by_key)?;
     let span = Span { start, end: start + '\u{a0}'.len_utf8() };
-    Some(Problem::at(span, "this line is indented with a no-break space", "indent with plain spaces"))
+    Some(Problem::at(span, "this is a no-break space", "use plain spaces"))
 }
 
 struct Builder<'a> {
@@ -175,6 +175,8 @@ impl<'a> Builder<'a> {
         let message = format!("this is not valid YAML: {}", error.info());
         let hint = if message.contains("tab") || line.trim_start_matches(' ').starts_with('\t') {
             "indent with spaces, not tabs"
+        } else if self.text.lines().any(|line| line.starts_with("```")) {
+            "remove the ``` lines, which are Markdown's"
         } else if message.contains("limit") {
             "look for a missing closing bracket"
         } else if line.contains("${{") {

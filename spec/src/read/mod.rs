@@ -48,7 +48,7 @@ pub fn load(source: Source, options: &Options) -> Result<Workflow, Problems> {
             None
         }
     };
-    let problems = || yaml::pasted_indent(&source.text).map_or_else(|| reader.problems.clone(), |cause| vec![cause]);
+    let problems = || yaml::pasted_space(&source.text).map_or_else(|| reader.problems.clone(), |cause| vec![cause]);
     workflow.filter(|_| reader.problems.is_empty()).ok_or_else(|| source.problems(problems()))
 }
 

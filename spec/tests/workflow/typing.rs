@@ -100,6 +100,8 @@ fn tabs_and_other_slips_are_named() {
     refused(CLEAN.replace("    roles", "\troles"), ":5: ");
     refused(CLEAN.replace("    roles", "\troles"), "indent with spaces, not tabs");
     refused(CLEAN.replace("    roles", "\u{a0}\u{a0}\u{a0}\u{a0}roles"), "no-break space");
+    refused(CLEAN.replace("name: w", "name:\u{a0}w"), ":2: this is a no-break space");
+    refused(format!("```yaml\n{CLEAN}```\n"), "remove the ``` lines");
     refused(CLEAN.replace("{A: é}", "{A:1}"), "a space after");
     refused(CLEAN.replace("image: i", "image: a: b"), ":7: this is not valid YAML: mapping values are not allowed");
     refused(CLEAN.replace("image: i", "image: !env I"), "the tag !env has no meaning");

@@ -9,6 +9,7 @@ use podwright_engine::Failure;
 use serde_json::{Value, json};
 
 use crate::invocation::{FILE_NAMES, Invocation};
+use crate::terminal::Terminal;
 
 /// A workspace, and the role that runs it.
 struct Found {
@@ -24,11 +25,11 @@ pub(super) fn init(invocation: &Invocation) -> Result<(), Failure> {
     let file = invocation.file();
     let root = std::path::absolute(&file).ok().and_then(|file| file.parent()?.canonicalize().ok()).unwrap_or_default();
     let name = tidy_name(&root);
-    let mut found: Vec<Found> = look_at(&root, ".").into_iter().collect();
+    let mut found: Vec<Found> = look_at(&root, ".", &invocation.terminal).into_iter().collect();
     if found.is_empty() {
         let folders = listing(&root).into_iter().filter(|path| path.is_dir());
         found.extend(folders.filter_map(|folder| {
-            look_at(&folder, folder.file_name()?.to_str().filter(|name| !name.starts_with('.'))?)
+            look_at(&folder, folder.file_name()?.to_str().filter(|name| !name.starts_with('.'))?, &invocation.terminal)
         }));
         found.sort_by(|a, b| a.name.cmp(&b.name));
         found.dedup_by(|a, b| a.name == b.name);
@@ -94,13 +95,17 @@ impl Found {
     }
 }
 
-fn look_at(folder: &Path, path: &str) -> Option<Found> {
+fn look_at(folder: &Path, path: &str, terminal: &Terminal) -> Option<Found> {
     let plain = || Found::plain(folder, path);
-    cargo(folder, plain()).or_else(|| python(folder, plain())).or_else(|| nix(folder, plain()))
+    let has_manifest = folder.join("Cargo.toml").exists();
+    let program = has_manifest.then(|| cargo(folder, plain())).flatten();
+    if has_manifest && program.is_none() {
+        terminal.warning(&format!("{path}/Cargo.toml is left out: `cargo metadata` fails there, or lists no program"));
+    }
+    program.or_else(|| python(folder, plain())).or_else(|| nix(folder, plain()))
 }
 
 fn cargo(folder: &Path, plain: Found) -> Option<Found> {
-    folder.join("Cargo.toml").exists().then_some(())?;
     let output = Command::new("cargo")
         .args(["metadata", "--no-deps", "--offline", "--format-version=1"])
         .current_dir(folder)

@@ -1,0 +1,59 @@
+//! What a launch from CI leaves behind, and the examples for it.
+
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::harness::{REPOSITORY, shell};
+use crate::running;
+
+#[test]
+fn github_actions_gets_a_page_for_each_result() {
+    let mut project = running("echo '<b>|'; test ${{ params.word }} = file");
+    let page = project.write("page.md", "earlier\n").path("page.md");
+    project.set("GITHUB_STEP_SUMMARY", page.display()).run("validate").ok();
+    assert_eq!(project.read("page.md"), "earlier\n");
+
+    let run = project.summary("run").run("j");
+    project.run("run --set word=other").exits(1);
+    let page = project.read("page.md");
+    for text in
+        ["earlier\n### Podwright: w succeeded", &run, "| build:code | cached |", "w failed", "&#60;b&#62;&#124;"]
+    {
+        assert!(page.contains(text), "no {text:?} in {page}");
+    }
+}
+
+#[test]
+fn a_page_that_cannot_be_written_does_not_fail_the_job() {
+    running("true").set("GITHUB_STEP_SUMMARY", "no/folder").run("run").ok().says("cannot write the step summary");
+}
+
+#[test]
+#[ignore = "needs git"]
+fn a_run_records_its_commit_outside_every_key() {
+    let project = running("true");
+    let git = |line: &str| {
+        shell(project.tool("git").args(["-c", "user.name=a", "-c", "user.email=a@example.com"]).args(line.split(' ')))
+    };
+    ["init -q", "add .", "commit -qm one"].into_iter().for_each(|line| drop(git(line)));
+    let build_and_run = "run --oci-layout ../images";
+    let (first, commit) = (project.summary(build_and_run), git("rev-parse HEAD"));
+    assert_eq!(first.0["jobs"]["j"]["git"], json!({"commit": commit, "dirty": false}));
+
+    git("commit -q --allow-empty -m two");
+    let second = project.write("unrelated", "").summary(build_and_run);
+    assert_eq!((second.ran(), second.run("j"), second.digests("j")), (vec![], first.run("j"), first.digests("j")));
+    let third = project.summary("run --rerun");
+    assert_eq!(third.0["jobs"]["j"]["git"], json!({"commit": git("rev-parse HEAD"), "dirty": true}));
+    project.run(&format!("status {}", first.run("j"))).ok().says(&format!("commit: {commit}\n"));
+}
+
+#[test]
+#[ignore = "needs actionlint"]
+fn actionlint_accepts_the_example_and_the_release_workflow() {
+    let files = ["deploy/ci/github.yml", ".github/workflows/release.yml"].map(|file| Path::new(REPOSITORY).join(file));
+    let output = Command::new("actionlint").args(files).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&[output.stdout, output.stderr].concat()));
+}

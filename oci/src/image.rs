@@ -181,10 +181,6 @@ impl Image {
         let variables = self.parsed_config["config"]["Env"].as_array()?;
         variables.iter().rev().find_map(|pair| pair.as_str()?.strip_prefix(name)?.strip_prefix('='))
     }
-
-    pub fn working_dir(&self) -> &str {
-        self.parsed_config["config"]["WorkingDir"].as_str().unwrap_or_default()
-    }
 }
 
 impl From<Image> for (String, String) {

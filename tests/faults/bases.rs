@@ -194,6 +194,22 @@ fn existing_folders_keep_their_owners_and_modes() {
 }
 
 #[test]
+fn the_default_dest_is_looked_for_only_in_a_base_that_shows_signs_of_it() {
+    for (line, mode) in
+        [("RUN mkdir -m 1777 /ws", 0o1777), ("podwright: earlier", 0o1777), ("RUN ls /wsgi /opt/ws", 0o755)]
+    {
+        let site = Site::new();
+        let mut draft =
+            Draft::new(&site.registry).layer(OCI_GZIP, &[if mode == 0o755 { "a = b" } else { "ws/ 1777 0" }]);
+        draft.config["history"] = json!([{"created_by": line, "empty_layer": true}]);
+        draft.put("1");
+        let image = site.image();
+        let downloads = requests(&site.registry, "GET", &image.layer_digests()[0]).len();
+        assert_eq!((image.entry("ws").mode, downloads), (mode, usize::from(mode != 0o755)), "{line}");
+    }
+}
+
+#[test]
 fn a_folder_that_a_later_layer_deleted_is_new() {
     let site = on_layers(&[&["srv/ 700 7"], &[".wh.srv = "]], "dest: /srv/code");
     assert_eq!(site.image().entry("srv").owner, 0);

@@ -82,7 +82,8 @@ fn cached_files(site: &Site) -> Vec<PathBuf> {
 fn any_damage_to_the_cache_is_a_miss() {
     let site = busy_site();
     let clean = site.build();
-    let damages: [fn(&PathBuf, Vec<u8>, &[u8]); 6] = [
+    type Damage = fn(&PathBuf, Vec<u8>, &[u8]);
+    let damages: [Damage; 6] = [
         |path, _, _| fs::write(path, "").unwrap(),
         |path, bytes, _| fs::write(path, &bytes[..bytes.len() / 2]).unwrap(),
         |path, bytes, _| {

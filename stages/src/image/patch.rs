@@ -17,6 +17,8 @@ use super::{Blobs, checks};
 use crate::build::{Built, Piece, search_paths};
 use crate::context::{Context, Explain};
 
+const HISTORY_MARK: &str = "podwright: ";
+
 pub(crate) struct Patch {
     pub context: Arc<Context>,
     pub base: Handle<Base>,
@@ -50,10 +52,9 @@ impl Ingredients {
 
     async fn placements(&self, context: &Context) -> Result<Vec<Arc<Placement>>, Failure> {
         // Folders that only Podwright and Nix make are taken to be new, unless the base shows signs of them.
-        let image = &self.base.image;
+        let config = String::from_utf8_lossy(self.base.image.config().1);
         let is_new = |piece: &Piece| {
-            let is_unknown =
-                |top: &str| !image.working_dir().starts_with(top) && !image.program_path().contains(&format!("{top}/"));
+            let is_unknown = |top: &str| !mentions(&config, top) && !config.contains(&format!("\"{HISTORY_MARK}"));
             ["/ws", "/nix"].into_iter().any(|top| piece.to.dest.starts_with(&format!("{top}/")) && is_unknown(top))
         };
         let mut placements = Vec::new();
@@ -93,6 +94,15 @@ impl Ingredients {
         recipes.sort_by_key(|recipe| recipe.tier);
         Ok(recipes)
     }
+}
+
+/// Whether a configuration names the top-level folder: in its history, variables, volumes or working directory.
+fn mentions(config: &str, folder: &str) -> bool {
+    let is_in_name = |c: char| c.is_alphanumeric() || "._-".contains(c);
+    config.match_indices(folder).any(|(start, _)| {
+        let (before, after) = (&config[..start], &config[start + folder.len()..]);
+        !before.ends_with(|c| is_in_name(c) || c == '/') && !after.starts_with(is_in_name)
+    })
 }
 
 impl Patched {
@@ -206,7 +216,7 @@ impl Stage for Patch {
             layers: packed
                 .iter()
                 .zip(&recipes)
-                .map(|(packed, recipe)| (packed.layer, format!("podwright: {}", recipe.workspace)))
+                .map(|(packed, recipe)| (packed.layer, format!("{HISTORY_MARK}{}", recipe.workspace)))
                 .collect(),
             search_paths: search_paths(&ingredients.builds),
             ..Additions::default()

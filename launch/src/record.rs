@@ -80,7 +80,7 @@ pub struct Shape {
     pub files: Option<Files>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Files {
     /// Names a folder that is laid out as the image's root would be.

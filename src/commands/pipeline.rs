@@ -58,7 +58,7 @@ async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut 
         replace: flags.replace,
         detach: flags.detach,
     };
-    Ok(Request { goal: Goal::Launch(launching), ..request })
+    Ok(Request { goal: Goal::Launch(Box::new(launching)), ..request })
 }
 
 fn check_resume(

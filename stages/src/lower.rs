@@ -63,13 +63,16 @@ pub async fn execute(request: Request) -> Result<Outcome, Failure> {
     Ok(Outcome { jobs: jobs.collect(), stages, uploaded_bytes, objects })
 }
 
+/// A build, with the base that it is for.
+type BuildFor = (Option<StageIndex>, Handle<Built>);
+
 struct Lowering<'a> {
     context: &'a Arc<Context>,
     lock: Option<LockFile>,
     graph: Graph,
     bases: HashMap<(String, Option<String>), Handle<Base>>,
-    /// By id stem, each with the base that it is built for.
-    builds: HashMap<String, Vec<(Option<StageIndex>, Handle<Built>)>>,
+    /// By id stem.
+    builds: HashMap<String, Vec<BuildFor>>,
     images: HashMap<Image, RankImage>,
     launches: HashMap<String, Handle<Launched>>,
     supervisor: Option<Supervisor>,

@@ -36,7 +36,7 @@ pub struct Request {
 pub enum Goal {
     Build,
     Render,
-    Launch(Launching),
+    Launch(Box<Launching>),
 }
 
 pub struct Launching {

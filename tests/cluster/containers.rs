@@ -58,10 +58,7 @@ fn an_edit_loads_only_the_changed_layers_and_limits_apply() {
 #[test]
 #[ignore = "needs Podman and the test registry"]
 fn text_reaches_the_process_as_typed() {
-    let mut output = in_containers(Project::new(AWKWARD_TEXT_JOB)).run("run").ok();
-    // Podman's DNS server says this when it starts on a machine without a syslog.
-    output.stdout = output.stdout.replace("[job/rank-0] failed to connect to syslog: Initialization\n", "");
-    assert_awkward_text_arrived(&output);
+    assert_awkward_text_arrived(&in_containers(Project::new(AWKWARD_TEXT_JOB)).run("run").ok());
 }
 
 #[test]

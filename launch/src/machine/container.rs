@@ -1,4 +1,4 @@
-//! Ranks as containers of Docker or Podman, on a network of the attempt's own.
+//! Ranks as containers of Docker or Podman.
 
 use std::process::Stdio;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use tokio::process::Command;
 
 use super::Machine;
 use super::keeper::Task;
+use super::network::Network;
 use super::process::{KEYS, Plan, SHARED};
-use crate::backend::RankId;
 use crate::error::Error;
-use crate::framework::{Addresses, LEADER_PORT, PEER_PORT, Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
+use crate::framework::{self, Addresses, LEADER_PORT, PEER_PORT, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::record::{Record, Run};
 
 #[derive(Clone, Debug)]
@@ -38,11 +38,11 @@ impl Engine {
         ))
     }
 
-    fn of(run: &Run) -> Self {
+    pub(super) fn of(run: &Run) -> Self {
         Self { program: run.gang.engine.clone().unwrap_or_default() }
     }
 
-    pub fn is_podman(&self) -> bool {
+    pub(super) fn is_podman(&self) -> bool {
         self.program.ends_with("podman")
     }
 
@@ -58,36 +58,6 @@ impl Engine {
         };
         let message = format!("`{} {}` failed: {fault}", self.program, arguments.first().unwrap_or(&""));
         Err(Error::new(message, format!("check that `{} run` works", self.program)))
-    }
-}
-
-fn network(run: &Run, attempt: u32) -> String {
-    run.object_name(attempt, "net")
-}
-
-pub(super) async fn create_network(run: &Run, attempt: u32) -> Result<(), Error> {
-    let (engine, name) = (Engine::of(run), network(run, attempt));
-    match engine.run(&["network", "create", "--label", &format!("podwright.io/run={}", run.name), &name]).await {
-        Err(error) => engine.run(&["network", "inspect", &name]).await.map(drop).map_err(|_| error),
-        Ok(_) => Ok(()),
-    }
-}
-
-/// `unkept` are the ranks whose containers no keeper has seen to.
-pub(super) async fn remove_network(run: &Run, attempt: u32, unkept: &[RankId]) {
-    let engine = Engine::of(run);
-    for id in unkept {
-        _ = engine.run(&["rm", "--force", &run.rank_name(attempt, id.rank)]).await;
-    }
-    // Docker removes a container a moment after its client has returned.
-    let name = network(run, attempt);
-    for _ in 0..20 {
-        if engine.run(&["network", "rm", &name]).await.is_ok()
-            || engine.run(&["network", "inspect", &name]).await.is_err()
-        {
-            break;
-        }
-        tokio::time::sleep(Duration::from_millis(250)).await;
     }
 }
 
@@ -126,7 +96,8 @@ pub(super) fn mount(volume: &Value) -> Option<String> {
     Some(format!("--volume={source}:{target}{}", if volume["readOnly"] == true { ":ro" } else { "" }))
 }
 
-pub(super) fn task(machine: &Machine, run: &Run, rank: usize, plan: &Plan, process: Process) -> Task {
+pub(super) fn task(machine: &Machine, run: &Run, rank: usize, plan: &Plan, network: &Network) -> Task {
+    let process = framework::process(run, rank, &addresses(run, plan.attempt));
     let (engine, shape) = (Engine::of(run), run.gang.shape(rank));
     let (name, host, folder) =
         (run.rank_name(plan.attempt, rank), run.host_name(rank), machine.attempt_folder(run, plan.attempt));
@@ -138,12 +109,15 @@ pub(super) fn task(machine: &Machine, run: &Run, rank: usize, plan: &Plan, proce
         "--pull=never".to_owned(),
         format!("--name={name}"),
         format!("--label=podwright.io/run={}", run.name),
-        format!("--network={}", network(run, plan.attempt)),
+        format!("--network={}", network.name),
+        format!("--ip={}", network.address(rank)),
         format!("--hostname={host}"),
-        format!("--network-alias={host}"),
         format!("--volume={}:{SHARED_MOUNT}:ro,z", folder.join(SHARED).display()),
         format!("--volume={}:{STORAGE_MOUNT}:z", machine.outputs().display()),
     ];
+    command.extend(
+        (0..run.gang.ranks.len()).map(|peer| format!("--add-host={}:{}", run.host_name(peer), network.address(peer))),
+    );
     let mounts: Vec<String> =
         shape.settings.volumes.iter().filter(|volume| volume["mountPath"] != "/dev/shm").filter_map(mount).collect();
     command.extend(mounts);

@@ -9,6 +9,7 @@
 mod container;
 mod devices;
 mod keeper;
+mod network;
 mod process;
 mod site;
 

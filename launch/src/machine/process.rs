@@ -110,7 +110,7 @@ fn addresses(machine: &Machine, run: &Run, plan: &Plan) -> Addresses {
 pub(super) fn task(machine: &Machine, run: &Run, rank: usize, plan: &Plan) -> Task {
     let mut process = framework::process(run, rank, &addresses(machine, run, plan));
     let shape = run.gang.shape(rank);
-    let Some(files) = &shape.files else { return container::task(machine, run, rank, plan, process) };
+    let files = shape.files.clone().unwrap_or_default();
 
     // A local mpirun starts every process itself.
     let gpus = if run.gang.policy.framework == Framework::Mpi && !plan.gpus.is_empty() {

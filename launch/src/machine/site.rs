@@ -9,6 +9,7 @@ use podwright_spec::Backend as Place;
 use tokio_util::sync::CancellationToken;
 
 use super::keeper::{self, RankFolder};
+use super::network::Network;
 use super::{Machine, POLL, container, create_atomically, process, write_atomically};
 use crate::backend::{RankId, Seen, Site};
 use crate::error::Error;
@@ -98,12 +99,14 @@ impl Site for MachineSite {
     async fn create(&mut self, ranks: &[usize], cancel: &CancellationToken) -> Result<(), Error> {
         let (run, attempt) = (&self.record.run, self.record.status.attempt);
         let plan = process::prepare(&self.machine, run, attempt)?;
-        if run.gang.backend == Place::Container {
-            container::create_network(run, attempt).await?;
-        }
+        let network =
+            if run.gang.backend == Place::Container { Some(Network::open(run, attempt).await?) } else { None };
         for &rank in ranks.iter().take_while(|_| !cancel.is_cancelled()) {
             let folder = self.machine.rank_folder(run, RankId { attempt, rank });
-            let task = process::task(&self.machine, run, rank, &plan);
+            let task = match &network {
+                Some(network) => container::task(&self.machine, run, rank, &plan, network),
+                None => process::task(&self.machine, run, rank, &plan),
+            };
             if let Some(lock) = create_atomically(&folder, |draft| keeper::prepare(draft, &task))? {
                 let mut keeper = tokio::process::Command::from(self.machine.internal(KEEP, &folder));
                 keeper.stdin(lock).spawn().map_err(Error::io("start", &self.machine.program))?;
@@ -131,7 +134,7 @@ impl Site for MachineSite {
             .collect();
         self.folders(&unkept).iter().for_each(RankFolder::kill_strays);
         if self.record.run.gang.backend == Place::Container {
-            container::remove_network(&self.record.run, attempt, &unkept).await;
+            Network::remove(&self.record.run, attempt, &unkept).await;
         }
         process::forget_keys(&self.machine, &self.record.run, attempt);
         Ok(())

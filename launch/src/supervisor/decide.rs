@@ -103,14 +103,13 @@ fn supervise(gang: &Gang, mut next: Status, current: &[Option<&Seen>], view: &Vi
     if let Some(cause) = blame::find(gang, &next, &unfinished, view) {
         return if view.fresh { Step::Record(failed(gang, next, cause, current)) } else { Step::Refresh };
     }
-    let mut seen = current.iter().flatten();
     let is_news = |seen: &&Seen| {
         (next.started.is_none() && seen.has_started())
             || (seen.state == RankState::Succeeded
                 && !is_recorded(seen.id.rank)
                 && view.has_lasted(seen.since, RECORD_SUCCESS_AFTER))
     };
-    if !seen.any(|seen| is_news(&seen)) {
+    if !current.iter().flatten().any(is_news) {
         return Step::Wait;
     }
     next.started.get_or_insert(view.now);

@@ -1,0 +1,91 @@
+//! `engine`: what a cached stage costs. `walk DIR`: the seconds that a bare parallel `stat` of a folder takes.
+
+use std::path::Path;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use podwright_engine::{Execution, Failure, Graph, Key, Made, Outcome, Progress, Recall, Stage, StageKey, Store};
+use rayon::prelude::*;
+
+const RUNS: usize = 5;
+
+struct Nothing(usize);
+
+impl Stage for Nothing {
+    type Facts = ();
+    type Record = ();
+    type Output = ();
+    const KIND: &'static str = "nothing";
+    const REVISION: u32 = 1;
+
+    async fn observe(&self, key: &mut Key) -> Result<(), Failure> {
+        key.add("its number", self.0.to_le_bytes());
+        Ok(())
+    }
+
+    async fn recall(&self, _: StageKey, (): &(), record: Option<()>) -> Result<Recall<()>, Failure> {
+        Ok(record.map_or(Recall::Miss, Recall::Hit))
+    }
+
+    async fn run(&self, _: StageKey, (): ()) -> Result<Made<(), ()>, Failure> {
+        Ok(Made::new((), Some(())))
+    }
+}
+
+impl Progress for Nothing {}
+
+/// Builds and runs a binary tree of stages, and counts those that were cached.
+async fn execute(store: &Store, count: usize) -> Result<(Duration, usize), Failure> {
+    let (began, mut graph, mut stages) = (Instant::now(), Graph::default(), Vec::new());
+    for number in 0..count {
+        stages.push(graph.add(number.to_string(), stages.get(number / 2).copied(), Nothing(number)).index());
+    }
+    let execution = Execution {
+        store: store.clone(),
+        scope: count.to_string(),
+        parallelism: 8,
+        progress: Arc::new(Nothing(0)),
+        cancel: Default::default(),
+    };
+    let cached = execution.run(graph).await?.iter().filter(|report| report.outcome == Outcome::Cached).count();
+    Ok((began.elapsed(), cached))
+}
+
+async fn engine() -> Result<(), Box<dyn std::error::Error>> {
+    println!("| cached stages | median | spread | each | against 10,000 |\n| ---: | ---: | ---: | ---: | ---: |");
+    let mut first = None;
+    for count in [10_000, 100_000] {
+        let folder = tempfile::tempdir()?;
+        let (store, mut times) = (Store::open(folder.path())?, Vec::new());
+        execute(&store, count).await?;
+        for _ in 0..RUNS {
+            let (time, cached) = execute(&store, count).await?;
+            assert_eq!(cached, count);
+            times.push(time);
+        }
+        times.sort();
+        let (median, spread) = (times[RUNS / 2], times[RUNS - 1] - times[0]);
+        let ratio = median.div_duration_f64(*first.get_or_insert(median));
+        println!("| {count} | {median:.0?} | {spread:.0?} | {:.1?} | {ratio:.1}× |", median / count as u32);
+    }
+    println!();
+    Ok(())
+}
+
+fn walk(folder: &Path) -> usize {
+    let entries = folder.read_dir().into_iter().flatten().flatten();
+    let (folders, files): (Vec<_>, Vec<_>) =
+        entries.partition(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()));
+    files.iter().filter(|file| file.metadata().is_ok()).count()
+        + folders.par_iter().map(|inner| walk(&inner.path())).sum::<usize>()
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let Some(folder) = std::env::args().skip_while(|word| word != "walk").nth(1) else { return engine().await };
+    let timed = |_| (Instant::now(), walk(Path::new(&folder))).0.elapsed();
+    let mut times: Vec<Duration> = (0..RUNS).map(timed).collect();
+    times.sort();
+    println!("{}", times[RUNS / 2].as_secs_f64());
+    Ok(())
+}

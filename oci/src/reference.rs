@@ -75,22 +75,16 @@ impl FromStr for Repository {
             }
             _ => (DOCKER_HUB.to_owned(), text),
         };
-        let fault = match path {
+        let host =
+            if matches!(&*host, "index.docker.io" | "registry-1.docker.io") { DOCKER_HUB.to_owned() } else { host };
+        let path = if host == DOCKER_HUB && !path.contains('/') { format!("library/{path}") } else { path.to_owned() };
+        let fault = match &path {
             _ if !is_host(&host) => "its host is not a valid host name",
             _ if path.contains([':', '@']) => "a repository has no tag or digest",
             _ if path.contains(char::is_uppercase) => "repositories are written in lower case",
-            _ if path.len() > 255 || !path.split('/').all(is_path_part) => {
-                "use letters and digits, joined by `/`, `-`, `_` or `.`"
-            }
-            _ => {
-                let host = if matches!(&*host, "index.docker.io" | "registry-1.docker.io") {
-                    DOCKER_HUB.to_owned()
-                } else {
-                    host
-                };
-                let library = if host == DOCKER_HUB && !path.contains('/') { "library/" } else { "" };
-                return Ok(Self { host, path: format!("{library}{path}") });
-            }
+            _ if !path.split('/').all(is_path_part) => "use letters and digits, joined by `/`, `-`, `_` or `.`",
+            _ if path.len() > 255 => "its path is longer than 255 characters",
+            _ => return Ok(Self { host, path }),
         };
         Err(format!("{text:?} is not a valid repository: {fault}"))
     }
@@ -181,6 +175,12 @@ mod tests {
             assert!(message.contains(fault) && !message.contains("hunter2"), "{message}");
         }
         assert!("localhost:5000".parse::<Repository>().unwrap_err().contains("no repository"));
+    }
+
+    #[test]
+    fn the_implied_library_counts_towards_the_length() {
+        assert!("a".repeat(247).parse::<Reference>().is_ok());
+        assert!("a".repeat(248).parse::<Reference>().unwrap_err().contains("255"));
     }
 
     proptest! {

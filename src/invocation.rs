@@ -141,6 +141,11 @@ impl Invocation {
         Ok(workflow)
     }
 
+    /// Whether a workflow file is there or was named.
+    pub(crate) fn expects_workflow(&self) -> bool {
+        self.flags.file.is_some() || self.variable("PODWRIGHT_FILE").is_some() || self.file().exists()
+    }
+
     /// For commands that need no workflow, but take their cluster from one that is there.
     pub(crate) fn workflow_if_any(&self) -> Option<Workflow> {
         let loaded = self.file().exists().then(|| self.load())?;

@@ -29,6 +29,8 @@ const STACK: usize = 32 << 20;
 
 fn main() {
     raise_file_limit();
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    keep_freed_memory();
     let words: Vec<_> = std::env::args_os().collect();
     if words.get(1).is_some_and(|word| word == INTERNAL_COMMAND) {
         let terminal = Terminal::new(Verbosity::Normal, false);
@@ -120,4 +122,16 @@ fn raise_file_limit() {
     let mut limit = getrlimit(Resource::Nofile);
     limit.current = limit.current.map(|current| current.max(limit.maximum.unwrap_or(u64::MAX).min(10_240)));
     _ = setrlimit(Resource::Nofile, limit);
+}
+
+/// By default glibc returns each block's buffers to the system, and faulting them in again takes a sixth of a build.
+#[cfg(all(target_os = "linux", target_env = "gnu"))]
+#[allow(unsafe_code)]
+fn keep_freed_memory() {
+    for (option, bytes) in
+        [(libc::M_TOP_PAD, 16 << 20), (libc::M_MMAP_THRESHOLD, 32 << 20), (libc::M_TRIM_THRESHOLD, 64 << 20)]
+    {
+        // SAFETY: this only sets a number in the allocator, and no other thread exists yet.
+        unsafe { libc::mallopt(option, bytes) };
+    }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 
 use crate::digest::{Digest, Hasher};
-use crate::key::{Key, StageKey};
+use crate::key::{Key, ROW_DIGITS, StageKey};
 use crate::store::Store;
 
 pub(crate) struct History {
@@ -29,14 +29,15 @@ impl History {
         if self.last.get(id) == Some(&digest.0) {
             return "its last result is no longer in the cache".to_owned();
         }
-        match self.store.get::<Vec<(String, u64)>>(Self::name(&self.scope, id)) {
-            Some(before) => difference(&before, &key.parts()),
+        match self.store.get_bytes(Self::name(&self.scope, id)) {
+            Some(before) => difference(&before, &key.rows()),
             None => "first run".to_owned(),
         }
     }
 
     pub(crate) fn note(&self, id: &str, key: &Key, digest: StageKey) {
-        if self.last.get(id) != Some(&digest.0) && self.store.put(Self::name(&self.scope, id), &key.parts()).is_ok() {
+        if self.last.get(id) != Some(&digest.0) && self.store.put_bytes(Self::name(&self.scope, id), key.rows()).is_ok()
+        {
             self.changed.lock().unwrap_or_else(|poison| poison.into_inner()).push((id.to_owned(), digest.0));
         }
     }
@@ -51,9 +52,21 @@ impl History {
     }
 }
 
-fn difference(before: &[(String, u64)], now: &[(String, u64)]) -> String {
+/// The labels and digits of the rows between those that both lists begin and end with, which are most.
+fn differing<'a>(own: &'a [u8], other: &[u8]) -> Vec<(String, &'a [u8])> {
+    let start = own.iter().zip(other).take_while(|(a, b)| a == b).count();
+    let same_end = own[start..].iter().rev().zip(other[start..].iter().rev()).take_while(|(a, b)| a == b).count();
+    let row_start = own[..start].iter().rposition(|byte| *byte == 0).map_or(0, |end| end + 1);
+    let end = own.len() - same_end;
+    let row_end = own[end..].iter().position(|byte| *byte == 0).map_or(own.len(), |rest| end + rest);
+    let rows = own[row_start..row_end].split(|byte| *byte == 0).filter_map(|row| row.split_at_checked(ROW_DIGITS));
+    rows.map(|(digits, label)| (String::from_utf8_lossy(label).into_owned(), digits)).collect()
+}
+
+fn difference(before: &[u8], now: &[u8]) -> String {
     const SHOWN: usize = 3;
-    let mut old: HashMap<&str, u64> = before.iter().map(|(label, digest)| (label.as_str(), *digest)).collect();
+    let (before, now) = (&differing(before, now), &differing(now, before));
+    let mut old: HashMap<&str, &[u8]> = before.iter().map(|(label, digest)| (label.as_str(), *digest)).collect();
     let mut changes = Vec::new();
     for (label, digest) in now {
         match old.remove(label.as_str()) {

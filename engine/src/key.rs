@@ -7,6 +7,8 @@ use std::sync::Arc;
 use crate::digest::{Digest, Hasher};
 use crate::snapshot::{Kind, Tree};
 
+pub(crate) const ROW_DIGITS: usize = 16;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct StageKey(pub Digest);
 
@@ -60,21 +62,35 @@ impl Key {
         StageKey(hasher.finish())
     }
 
-    /// Each part's label, with enough of its digest to tell whether it changed.
-    pub(crate) fn parts(&self) -> Vec<(String, u64)> {
-        let mut parts: Vec<_> = self.values.iter().map(|(label, digest)| (label.clone(), digest.prefix())).collect();
+    /// A row for each part: 16 hex digits of its digest, its label, and a NUL.
+    pub(crate) fn rows(&self) -> Vec<u8> {
+        let mut rows = Vec::new();
+        let mut add = |digest: u64, label: &[&[u8]]| {
+            let mut digits = [0; ROW_DIGITS];
+            _ = hex::encode_to_slice(digest.to_be_bytes(), &mut digits);
+            [&[&digits[..]], label, &[b"\0"]].into_iter().flatten().for_each(|bytes| rows.extend_from_slice(bytes));
+        };
+        self.values.iter().for_each(|(label, digest)| add(digest.prefix(), &[label.as_bytes()]));
         for (prefix, tree) in &self.trees {
-            parts.extend(tree.entries().iter().map(|entry| {
-                let label = prefix.join(&entry.path).to_string_lossy().into_owned();
-                match &entry.kind {
-                    Kind::Folder => (label + "/", 0),
-                    Kind::Link(target) => (label, Digest::of(target.as_os_str().as_encoded_bytes()).prefix()),
+            let prefix = prefix.join("");
+            for entry in tree.entries() {
+                let (digest, suffix) = match &entry.kind {
+                    Kind::Folder => (0, "/"),
+                    Kind::Link(target) => (Digest::of(target.as_os_str().as_encoded_bytes()).prefix(), ""),
                     Kind::File { executable, .. } => {
-                        (label, entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable))
+                        (entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable), "")
                     }
-                }
-            }));
+                };
+                add(
+                    digest,
+                    &[
+                        prefix.as_os_str().as_encoded_bytes(),
+                        entry.path.as_os_str().as_encoded_bytes(),
+                        suffix.as_bytes(),
+                    ],
+                );
+            }
         }
-        parts
+        rows
     }
 }

@@ -135,7 +135,7 @@ mod tests {
         }
 
         #[test]
-        fn a_stored_template_reads_back_equal(text in "(\\$|\\$\\{\\{ ?(rank|jobs.a.output|params.x) ?\\}\\}|x){0,6}") {
+        fn a_stored_template_reads_back_equal(text in "(\\$|\\$\\{\\{ ?(rank|jobs[.]a[.]output|params[.]x) ?\\}\\}|x){0,6}") {
             let template = Template::parse(&text, |_| Ok("$")).unwrap();
             let stored = serde_json::to_string(&template).unwrap();
             prop_assert_eq!(serde_json::from_str::<Template>(&stored).unwrap(), template);

@@ -33,6 +33,12 @@ fn choose(mut records: Vec<Record>, age: Duration, size: u64, usage: impl Fn(&Re
 pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let (age, size) = if flags.all { (Duration::ZERO, 0) } else { (flags.older_than, flags.max_size) };
     let (terminal, verb) = (&invocation.terminal, if flags.dry_run { "would remove" } else { "removed" });
+    let mut workflow = invocation.workflow_if_any();
+    let on_cluster = invocation.runs_backend_kind(workflow.as_ref())? == Kind::Kubernetes;
+    if on_cluster && workflow.is_none() && invocation.expects_workflow() {
+        // Going on without it would remove other workflows' runs, perhaps in another namespace.
+        workflow = Some(invocation.workflow()?);
+    }
     let cache = invocation.cache_dir()?;
     let store = if flags.dry_run { Store::read_only(&cache) } else { Store::open(&cache)? };
     let trimmed = blocking(move || Ok(store.trim(age, size))).await?;
@@ -48,8 +54,8 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
         choose(machine.list(Filter::default()).await.explained()?, age, size, |record| machine.disk_usage(&record.run));
     let mut removals: Vec<(&dyn Backend, Record)> =
         local.into_iter().map(|record| (&machine as &dyn Backend, record)).collect();
-    let (workflow, cluster) = (invocation.workflow_if_any(), &mut None);
-    if invocation.runs_backend_kind(workflow.as_ref())? == Kind::Kubernetes {
+    let cluster = &mut None;
+    if on_cluster {
         let cluster = &**cluster.insert(invocation.backend(Kind::Kubernetes, workflow.as_ref()).await?);
         let mut records = cluster.list(Filter::default()).await.explained()?;
         // A namespace may be shared, so beside a workflow only its own runs go.

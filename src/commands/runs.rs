@@ -158,6 +158,6 @@ pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Sum
     };
     let (latest, reporter) =
         (request.latest(&*backend).await.explained()?, Arc::clone(&invocation.terminal) as Arc<dyn Reporter>);
-    let record = conduct(&backend, &request, latest, false, &reporter, &invocation.interrupt).await?;
+    let (record, _) = conduct(&backend, &request, latest, false, &reporter, &invocation.interrupt).await?;
     conclude(invocation, &record, &*backend, summary)
 }

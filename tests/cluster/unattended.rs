@@ -82,10 +82,12 @@ fn restricted(job: serde_json::Value, script: &str) -> OnCluster {
 #[test]
 #[ignore = "needs the test cluster"]
 fn a_job_runs_with_the_least_rights_in_a_restricted_namespace() {
-    let mut cluster = restricted(json!({}), "id -u");
+    let mut cluster = restricted(json!({}), "id -u; sleep 1");
     act_as_account(&mut cluster, &["podwright"]);
     cluster.run("run").ok().says("[job/rank-1] 1000");
-    cluster.run("gc --all").ok().says("removed 1 finished run");
+    cluster.run("run --rerun --detach").exits(1).says("cannot create a ServiceAccount").says("cancelled");
+    assert_all_ended(&cluster);
+    cluster.run("gc --all").ok().says("removed 2 finished runs");
     eventually("the pods' removal", || rank_pods(&cluster).is_empty().then_some(()));
 
     cluster

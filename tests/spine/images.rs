@@ -193,3 +193,18 @@ fn edit_at_random(project: &Project, rng: &mut fastrand::Rng) {
         _ => fs::write(one, vec![rng.u8(..3); [0, 9, 9, 200 << 10, 200 << 10, 4 << 20][rng.usize(..6)]]),
     };
 }
+
+#[test]
+fn a_builders_daemon_is_not_waited_for_and_its_logins_are_not_shown() {
+    let (_registry, project) = set_up();
+    let script = format!(
+        "echo https://tok3n@a/ and ssh://me:pw@b; setsid sh -c 'touch $HOME/up; {}' & until [ -e $HOME/up ]; do sleep 0.02; done; exit 1",
+        crate::WAIT_FOR_GO
+    );
+    let builder = serde_json::json!({"path": "b", "script": {"command": script, "outputs": ["x"]}});
+    project.replace("podwright.yaml", "{path: b}", &builder.to_string());
+    project.run("build").exits(1).says("https://[hidden]@a/ and ssh://[hidden]@b");
+    crate::go(&project);
+    // Lets the daemon see that before its folder goes.
+    std::thread::sleep(Duration::from_millis(200));
+}

@@ -87,3 +87,25 @@ fn commands_that_start_together_share_one_run() {
     assert!(commands.iter_mut().all(|command| command.finish().ok().summary().run("job").ends_with("-1")));
     assert_eq!(std::fs::read_to_string(project.outside("home/launches")).unwrap(), "launched\n");
 }
+
+#[test]
+fn a_success_is_not_reused_once_another_run_has_taken_its_output() {
+    let project = script_job("", 1, "echo $1 >$PODWRIGHT_OUTPUT/result");
+    let first = project.summary("run").run("job");
+    project.summary(&format!("run --set tag=1 --resume {first}"));
+    assert_eq!(project.summary("run --set tag=1").results("launch"), ["cached"]);
+    assert_eq!(project.summary("run").results("launch"), ["ran"]);
+    assert_eq!(project.summary("run").results("launch"), ["cached"]);
+}
+
+#[test]
+fn gc_removes_read_only_folders_and_leaves_the_cluster_alone_beside_a_broken_workflow() {
+    let project = script_job("", 1, "mkdir kept && touch kept/file && chmod 555 kept");
+    project.summary("run");
+    project.run("gc --all").ok().says("removed 1 finished run");
+    project
+        .replace("podwright.yaml", "jobs:", "jbos:")
+        .run("gc --all --backend kubernetes")
+        .exits(2)
+        .says("did you mean");
+}

@@ -22,6 +22,7 @@ pub(super) fn files(run: &Run, addresses: &Addresses) -> Vec<(&'static str, Stri
         members(&run.gang).filter(|(_, slots)| *slots > 0).map(|(rank, slots)| (host(rank), slots)).collect()
     };
     vec![
+        ("mpi-wait", (run.gang.policy.start_timeout_seconds.unwrap_or(1800) + 60).to_string()),
         ("mpi.sh", include_str!("mpi.sh").to_owned()),
         ("mpi-workers", members(&run.gang).skip(1).map(|(rank, _)| format!("{}\n", addresses.peers[rank].0)).collect()),
         ("openmpi-hosts", slots.iter().map(|(host, slots)| format!("{host} slots={slots}\n")).collect()),

@@ -35,11 +35,17 @@ END
 launch() {
   workers=$(cat "${0%/*}/mpi-workers")
   [ -z "$workers" ] || configure_ssh
+  # By then every pod runs, or the supervisor has ended the gang.
+  deadline=$(($(date +%s) + $(cat "${0%/*}/mpi-wait")))
+  tries=0
   for worker in $workers; do
     until answer=$(ssh -F "$home/config" -o ConnectionAttempts=1 -n "$worker" true 2>&1); do
       case $answer in
         *denied* | *"No user exists"*) fail "cannot log in to $worker: $answer. All ranks must run as one user that has a shell" ;;
       esac
+      [ "$(date +%s)" -lt "$deadline" ] || fail "cannot reach $worker: $answer"
+      tries=$((tries + 1))
+      [ $((tries % 30)) != 0 ] || echo "podwright: still waiting for $worker: $answer" >&2
       sleep 0.2 2>/dev/null || sleep 1
     done
   done

@@ -41,11 +41,8 @@ pub(super) async fn leave_supervisor(
         }
         if began.elapsed() > START_WITHIN {
             let name = run.object_name(0, "supervisor");
-            let hint = format!(
-                "see why with `kubectl describe job {name}`; until it starts, `podwright wait {}` supervises",
-                run.name
-            );
-            return Err(Error::new(format!("run {} is launched, but its supervisor has not started", run.name), hint));
+            let message = format!("the supervisor of run {} has not started", run.name);
+            return Err(Error::new(message, format!("see why with `kubectl describe job {name}`")));
         }
         tokio::time::sleep(Duration::from_millis(300)).await;
     }

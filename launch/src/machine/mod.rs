@@ -138,13 +138,13 @@ impl Machine {
             .chain(children(&self.state.join("runs")).filter(|(name, _)| !names::is_name(name)));
         leftovers
             .filter(|(name, path)| !named.contains(name) && is_old(path))
-            .for_each(|(_, path)| _ = fs::remove_dir_all(path));
+            .for_each(|(_, path)| _ = remove_all(&path));
         let orphans = children(&self.outputs()).filter(|(name, _)| !named.contains(name));
         // An output folder is made after its record, so one whose run was claimed a moment ago is caught here.
         let orphans: Vec<(String, PathBuf)> = orphans.collect();
         let claimed: HashSet<String> =
             self.records(Filter::default()).iter().map(|record| record.run.output.clone()).collect();
-        let remove = |path: &PathBuf| if outputs { fs::remove_dir_all(path) } else { fs::remove_dir(path) };
+        let remove = |path: &PathBuf| if outputs { remove_all(path) } else { fs::remove_dir(path) };
         orphans.iter().filter(|(name, path)| !claimed.contains(name) && remove(path).is_err()).count()
     }
 }
@@ -155,6 +155,20 @@ fn children(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
         .flatten()
         .flatten()
         .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
+}
+
+/// Also removes folders that a rank made read-only.
+fn remove_all(folder: &Path) -> std::io::Result<()> {
+    fn open_up(folder: &Path) {
+        if folder.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
+            _ = fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700));
+            children(folder).for_each(|(_, child)| open_up(&child));
+        }
+    }
+    fs::remove_dir_all(folder).or_else(|_| {
+        open_up(folder);
+        fs::remove_dir_all(folder)
+    })
 }
 
 fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), Error> {
@@ -214,7 +228,7 @@ impl Backend for Machine {
     async fn remove(&self, record: &Record) -> Result<(), Error> {
         let (folder, gone) =
             (self.run_folder(&record.run.name), self.run_folder(&format!(".removed-{}", record.run.id)));
-        fs::rename(&folder, &gone).and_then(|()| fs::remove_dir_all(&gone)).map_err(Error::io("remove", &folder))?;
+        fs::rename(&folder, &gone).and_then(|()| remove_all(&gone)).map_err(Error::io("remove", &folder))?;
         if record.run.gang.backend == Place::Container {
             container::remove_images(&record.run, &self.records(Filter::default())).await;
         }

@@ -31,6 +31,13 @@ pub(super) fn refused(status: &Status, message: &str) -> Cause {
     Cause { detail: message.chars().take(2000).collect(), ..cause(status, Fault::Refused, None, None) }
 }
 
+/// An API server can answer "try again" for ever, as it does while an admission webhook is down.
+pub(super) fn never_created(gang: &Gang, status: &Status, rank: usize, view: &View) -> Option<Cause> {
+    let is_late = view.has_lasted(status.attempt_began, Duration::from_secs(gang.policy.start_timeout_seconds?));
+    let detail = "it could not be created".to_owned();
+    is_late.then(|| Cause { detail, ..cause(status, Fault::StartTimeout, Some(rank), None) })
+}
+
 /// `unfinished` has each rank that has not succeeded, with what is seen of it.
 pub(super) fn find(gang: &Gang, status: &Status, unfinished: &[(usize, Option<&Seen>)], view: &View) -> Option<Cause> {
     let is_past =

@@ -65,7 +65,10 @@ pub(super) fn decide(gang: &Gang, status: &Status, view: &View) -> Step {
             match view.refusal {
                 Some(refusal) => Step::Record(failed(gang, next, blame::refused(status, refusal), &current)),
                 None if missing.is_empty() => Step::Record(Status { phase: Phase::Launched, ..next }),
-                None => wind_down(strays(), view).unwrap_or(Step::Create(missing)),
+                None => match blame::never_created(gang, status, missing[0], view) {
+                    Some(cause) => Step::Record(failed(gang, next, cause, &current)),
+                    None => wind_down(strays(), view).unwrap_or(Step::Create(missing)),
+                },
             }
         }
         Phase::Launched => match supervise(gang, next, &current, view) {

@@ -254,3 +254,19 @@ fn ranks_that_died_of_a_peer_are_not_blamed() {
     assert_eq!(blamed(&[exit(1, 3000), exit(7, 3000)]), Some(1));
     assert_eq!(blamed(&[exit(1, 2000), (RankState::Failed(Fault::OutOfMemory), Some(137), 3000)]), Some(1));
 }
+
+#[test]
+fn a_gang_that_cannot_be_created_ends_at_its_start_timeout() {
+    let at = |now| View {
+        ranks: &[],
+        fresh: false,
+        released: false,
+        refusal: None,
+        cancel: false,
+        lag: Duration::ZERO,
+        now,
+    };
+    assert_eq!(decide(&gang(1, 0, 1), &Status::new(0), &at(899_000)), Step::Create(vec![0]));
+    let step = decide(&gang(1, 0, 1), &Status::new(0), &at(900_000));
+    assert!(matches!(step, Step::Record(status) if status.phase == Phase::Stopping(Some(State::Failed))));
+}

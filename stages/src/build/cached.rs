@@ -65,7 +65,7 @@ pub(super) trait Builder: Send + Sync + 'static {
     /// Whether the result may turn out to be determined.
     fn is_pinned(&self, facts: &Self::Facts) -> bool;
     fn build(&self, site: &Site, facts: Self::Facts) -> impl Future<Output = Result<Product, Failure>> + Send;
-    fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)>;
+    fn search_paths(&self, workspace: &Workspace) -> Vec<(&'static str, String)>;
 }
 
 pub(super) struct Build<B> {
@@ -138,7 +138,7 @@ impl<B: Builder> Build<B> {
         }
         Built {
             pieces: parts.into_iter().map(|(_, piece)| piece).collect(),
-            search_paths: self.builder.search_paths(&workspace.dest),
+            search_paths: self.builder.search_paths(workspace),
         }
     }
 }

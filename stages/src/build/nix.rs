@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use podwright_engine::{At, Failure, Hasher, Key, Selection, Store, Tree};
 use podwright_oci::Platform;
-use podwright_spec::Nix;
+use podwright_spec::{Nix, Workspace};
 
 use super::cached::{Builder, Certainty, Product, Site};
 use super::sources::Sources;
@@ -98,7 +98,7 @@ impl Builder for Nix {
         Ok(Product { parts: parts.await?, certainty: if is_local { Certainty::Local } else { Certainty::Determined } })
     }
 
-    fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)> {
+    fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {
         vec![("PATH", format!("{dest}/bin"))]
     }
 }

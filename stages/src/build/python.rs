@@ -5,7 +5,7 @@ use std::path::Path;
 
 use podwright_engine::{At, Digest, Failure, Key};
 use podwright_oci::GlibcVersion;
-use podwright_spec::Python;
+use podwright_spec::{Python, Workspace};
 
 use super::cached::{Builder, Certainty, Product, Site};
 use super::requirements::{Requirements, package_name};
@@ -219,7 +219,7 @@ impl Builder for Python {
         let is_local =
             sources.entries().any(|entry| entry.path.extension().is_some_and(|extension| extension == "whl"));
         install.command.args((is_local || site.context.request.rebuild).then_some("--reinstall"));
-        install.execute(false, "only wheels are installed: for a package that has none, build one and list its path, or put it in the base").await?;
+        install.execute(false, "if a package has no wheel, build one and list its path, or put it in the base").await?;
 
         let installed = make_portable(result.path()).at("write", result.path())?;
         let is_determined = facts.wanted.pins(&installed);
@@ -230,9 +230,12 @@ impl Builder for Python {
         })
     }
 
-    fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)> {
+    fn search_paths(&self, Workspace { dest, path, .. }: &Workspace) -> Vec<(&'static str, String)> {
         let packages = format!("{dest}/{PYTHON_PACKAGES}");
-        vec![("PATH", format!("{packages}/bin")), ("PYTHONPATH", dest.to_owned()), ("PYTHONPATH", packages)]
+        // The project itself is not installed, and many keep their package in `src`.
+        let source = (path.join("pyproject.toml").exists() && path.join("src").is_dir()).then(|| format!("{dest}/src"));
+        let folders = [Some(dest.clone()), source, Some(packages.clone())].into_iter().flatten();
+        folders.map(|folder| ("PYTHONPATH", folder)).chain([("PATH", format!("{packages}/bin"))]).collect()
     }
 }
 

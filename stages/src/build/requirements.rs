@@ -8,6 +8,7 @@ use podwright_spec::Source;
 
 use super::cached::Site;
 use super::sources::Sources;
+use super::tool::without_logins;
 
 /// The one spelling of a package's name.
 pub(crate) fn package_name(name: &str) -> String {
@@ -37,8 +38,9 @@ impl Requirements {
             .map(|line| line.split(" #").next().unwrap_or(line).trim())
             .filter(|line| !line.starts_with('#'))
         {
-            let refuse =
-                |fault: &str, hint: &str| Err(Failure::misuse(format!("{}: `{line}` {fault}", file.display()), hint));
+            let refuse = |fault: &str, hint: &str| {
+                Err(Failure::misuse(format!("{}: `{}` {fault}", file.display(), without_logins(line)), hint))
+            };
             let (option, value) = match line.split_once([' ', '\t', '=']) {
                 _ if line.is_empty() => continue,
                 Some((option, value)) if line.starts_with("--") => (option, value.trim()),

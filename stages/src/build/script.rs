@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use podwright_engine::{At, Digest, Failure, Key, Layout, Selection, Tree};
-use podwright_spec::Script;
+use podwright_spec::{Script, Workspace};
 
 use super::Part;
 use super::cached::{Builder, Certainty, Product, Site};
@@ -102,7 +102,7 @@ impl Builder for Script {
         Ok(Product { parts: vec![(Part::Result, tree.await?)], certainty: Certainty::Local })
     }
 
-    fn search_paths(&self, _: &str) -> Vec<(&'static str, String)> {
+    fn search_paths(&self, _: &Workspace) -> Vec<(&'static str, String)> {
         Vec::new()
     }
 }

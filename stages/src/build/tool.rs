@@ -10,6 +10,7 @@ use podwright_engine::{At, Failure, Folder};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
+use tokio_util::sync::CancellationToken;
 
 use super::cached::Site;
 use crate::context::locked;
@@ -26,6 +27,7 @@ const FIXED: [(&str, &str); 3] = [("LANG", "C.UTF-8"), ("TZ", "UTC"), ("SOURCE_D
 /// The lines of a failed builder's output that its error holds.
 const LINES_KEPT: usize = 200;
 const LONGEST_LINE: u64 = 1 << 20;
+const DRAIN_WITHIN: std::time::Duration = std::time::Duration::from_secs(3);
 const SHORTEST_SECRET: usize = 8;
 
 /// All that a builder's programs get.
@@ -130,7 +132,7 @@ impl<'a> Tool<'a> {
         let (mut output, said) = (String::new(), std::sync::Mutex::new(VecDeque::new()));
         let hidden = self.hidden_values();
         let show = |line: String| {
-            let line = hidden.iter().fold(line, |line, value| line.replace(value, "[hidden]"));
+            let line = hidden.iter().fold(without_logins(&line), |line, value| line.replace(value, "[hidden]"));
             let line =
                 self.shown_as.as_ref().map_or_else(|| line.clone(), |(copy, original)| line.replace(copy, original));
             self.site.context.request.reporter.builder_said(&self.site.id, &line);
@@ -139,14 +141,23 @@ impl<'a> Tool<'a> {
             said.drain(..excess);
             said.push_back(line);
         };
-        // A process that the program leaves behind would hold the pipes open.
+        let on_output = |line: String| if keep_output { output += &(line + "\n") } else { show(line) };
+        let stop_reading = CancellationToken::new();
+        let read = async {
+            stop_reading
+                .run_until_cancelled(async { tokio::join!(each_line(out, on_output), each_line(errors, show)) })
+                .await;
+            stop_reading.cancel();
+        };
+        // What the program leaves behind holds the pipes open: its group is ended, and a daemon is not waited for.
         let exit = async {
             let status = child.wait().await;
             drop(group);
+            stop_reading.run_until_cancelled(tokio::time::sleep(DRAIN_WITHIN)).await;
+            stop_reading.cancel();
             status
         };
-        let on_output = |line: String| if keep_output { output += &(line + "\n") } else { show(line) };
-        let (status, (), ()) = tokio::join!(exit, each_line(out, on_output), each_line(errors, show));
+        let (status, ()) = tokio::join!(exit, read);
         let said = Vec::from(std::mem::take(&mut *locked(&said))).join("\n");
         match status.at("wait for", Path::new(&self.name))? {
             status if status.success() => Ok(if keep_output { output } else { said }),
@@ -171,6 +182,18 @@ impl<'a> Tool<'a> {
         };
         environment(self.site).into_iter().filter_map(secret).filter(|value| value.len() >= SHORTEST_SECRET).collect()
     }
+}
+
+/// Hides what stands between `://` and `@` in each URL.
+pub(super) fn without_logins(text: &str) -> String {
+    let hide = |(position, rest): (usize, &str)| {
+        let authority = rest.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or_default();
+        authority
+            .rfind('@')
+            .filter(|_| position > 0)
+            .map_or_else(|| rest.to_owned(), |end| format!("[hidden]{}", &rest[end..]))
+    };
+    text.split("://").enumerate().map(hide).collect::<Vec<_>>().join("://")
 }
 
 async fn each_line(pipe: Option<impl AsyncRead + Unpin>, mut take: impl FnMut(String)) {

@@ -135,7 +135,8 @@ pub(crate) fn pack_scan(context: &Arc<Context>, scan: &Scan, root: &Path, to: &D
 
 /// On threads of their own, since each waits for the compression that runs on rayon's.
 fn side_by_side<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<(), Failure> + Sync) -> Result<(), Failure> {
-    let count = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_WRITERS).min(items.len());
+    // More than the cores, since each also waits for the disk.
+    let count = (std::thread::available_parallelism().map_or(1, usize::from) + 2).min(MOST_WRITERS).min(items.len());
     let (queue, failure, runtime) =
         (Mutex::new(items.into_iter()), Mutex::new(None), tokio::runtime::Handle::current());
     let next = || locked(&queue).next().filter(|_| locked(&failure).is_none());

@@ -5,6 +5,7 @@ mod git;
 mod load;
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use podwright_engine::{Failure, Handle, Key, Made, Recall, Stage, StageKey};
@@ -44,6 +45,8 @@ pub(crate) struct Facts {
     gang: podwright_launch::Gang,
     /// The newest run with this key, once it has been looked for.
     latest: Mutex<Option<Record>>,
+    /// A later run has taken over that run's output, so its success no longer stands for what is there.
+    was_resumed: AtomicBool,
 }
 
 impl Launch {
@@ -62,7 +65,7 @@ impl Launch {
             gang: facts.gang.clone(),
             git: None,
             output: resumed.map(|record| record.run.output.clone()),
-            reuse_finished: job.cache && !rerun && resumed.is_none(),
+            reuse_finished: job.cache && !rerun && resumed.is_none() && !facts.was_resumed.load(Ordering::Relaxed),
             reuse_live: !rerun,
         })
     }
@@ -88,11 +91,15 @@ impl Launch {
             records.into_iter().filter(|record| !record.status.is_finished() && !is_joined(record)).collect::<Vec<_>>()
         {
             self.context.request.reporter.note(format!("cancelling {}", record.run.name));
-            let how = Attendance::new(Arc::clone(&self.context.request.reporter) as Arc<dyn Observer>);
-            how.cancel.cancel();
-            attend(backend, record, &how).await.explained()?;
+            self.cancel(record).await?;
         }
         Ok(())
+    }
+
+    async fn cancel(&self, record: Record) -> Result<Record, Failure> {
+        let how = Attendance::new(Arc::clone(&self.context.request.reporter) as Arc<dyn Observer>);
+        how.cancel.cancel();
+        attend(&self.launching()?.backend, record, &how).await.explained()
     }
 
     async fn leave_supervisor(&self, record: &Record) -> Result<(), Failure> {
@@ -129,7 +136,7 @@ impl Stage for Launch {
         let gang = self.wiring.gang(&self.context, self.launching()?.kind, inputs)?;
         key.add_list("the job's name", [&self.context.request.workflow.name, &self.wiring.job.name]);
         describe::add_to_key(&gang, key);
-        Ok(Facts { gang, latest: Mutex::default() })
+        Ok(Facts { gang, latest: Mutex::default(), was_resumed: AtomicBool::default() })
     }
 
     async fn recall(&self, key: StageKey, facts: &Facts, _: Option<()>) -> Result<Recall<Launched>, Failure> {
@@ -137,6 +144,10 @@ impl Stage for Launch {
         self.replace_others(&request).await?;
         let Some(latest) = request.latest(backend).await.explained()? else { return Ok(Recall::Miss) };
         let reason = match (reusable(backend, &request, &latest), latest.status.state()) {
+            (true, State::Succeeded) if was_resumed(backend, &latest).await? => {
+                facts.was_resumed.store(true, Ordering::Relaxed);
+                "another run has taken over its last run's output"
+            }
             (true, State::Succeeded) => return Ok(Recall::Hit(self.launched(latest))),
             (true, _) => "it is already running",
             _ if !request.reuse_live => "--rerun",
@@ -160,17 +171,32 @@ impl Stage for Launch {
         };
         outer.cancel.run_until_cancelled(prepare).await.unwrap_or_else(|| Err(Failure::new("interrupted", "")))?;
         let latest = locked(&facts.latest).take();
-        let record = conduct(backend, &request, latest, self.detach, &outer.reporter, &outer.cancel).await?;
-        let launched = self.launched(record.clone());
-        if self.detach && !record.status.is_finished() && !outer.cancel.is_cancelled() {
-            outer.cancel.run_until_cancelled(self.leave_supervisor(&record)).await.transpose()?;
-            return Ok(Made::new(launched, None));
+        let (mut record, is_own) =
+            conduct(backend, &request, latest, self.detach, &outer.reporter, &outer.cancel).await?;
+        let mut left = None;
+        if self.detach && !record.status.is_finished() {
+            left = outer.cancel.run_until_cancelled(self.leave_supervisor(&record)).await;
+            // A gang that no one supervises could hang half alive.
+            if is_own && !matches!(left, Some(Ok(()))) {
+                record = self.cancel(record).await?;
+            }
         }
-        failure_of(&record).map_or(Ok(Made::new(launched, None)), Err)
+        let outcome = left.unwrap_or_else(|| failure_of(&record).map_or(Ok(()), Err));
+        let launched = self.launched(record);
+        outcome.map(|()| Made::new(launched, None))
     }
 }
 
+async fn was_resumed(backend: &dyn Backend, Record { run, .. }: &Record) -> Result<bool, Failure> {
+    if backend.output_folder(run).is_none() {
+        return Ok(false);
+    }
+    let others = backend.list(Filter { job: Some((&run.workflow, &run.job)), key: None }).await.explained()?;
+    Ok(others.iter().any(|other| other.run.output == run.output && other.run.created > run.created))
+}
+
 /// Claims a run and attends it. `interrupt` cancels a run that this call created, and only leaves one that it joined.
+/// Also says whether this call created it.
 pub async fn conduct(
     backend: &Arc<dyn Backend>,
     request: &Request,
@@ -178,24 +204,30 @@ pub async fn conduct(
     only_launch: bool,
     reporter: &Arc<dyn Reporter>,
     interrupt: &CancellationToken,
-) -> Result<Record, Failure> {
+) -> Result<(Record, bool), Failure> {
     let mut how = Attendance {
         only_launch,
         logs: (!only_launch).then(LogFilter::default),
         ..Attendance::new(Arc::clone(reporter) as _)
     };
-    let record = match claim(&**backend, request, latest, &*how.observer).await.explained()? {
+    let (record, is_own) = match claim(&**backend, request, latest, &*how.observer).await.explained()? {
         Claim::Created(record) => {
             how.cancel = interrupt.clone();
-            record
+            (record, true)
         }
         Claim::Existing(record) => {
             reporter.note(format!("attaching to {}; an interrupt will leave it running", record.run.name));
             how.leave = interrupt.clone();
-            record
+            (record, false)
         }
     };
-    attend(backend, record, &how).await.explained()
+    let name = record.run.name.clone();
+    let unattended = |failure: Failure| {
+        let hint =
+            format!("{}; run {name} may go on, and the same command attaches to it", failure.hint.unwrap_or_default());
+        Failure::new(failure.message, hint)
+    };
+    Ok((attend(backend, record, &how).await.explained().map_err(unattended)?, is_own))
 }
 
 /// `None` for a run that has succeeded.

@@ -12,7 +12,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use podwright_engine::{At, Digest, Failure, Folder, Hasher, Key};
-use podwright_spec::Cargo;
+use podwright_spec::{Cargo, Workspace};
 use serde_json::Value;
 
 use self::config::Config;
@@ -136,7 +136,7 @@ impl Builder for Cargo {
         Ok(Product { parts, certainty: Certainty::Unkeyed })
     }
 
-    fn search_paths(&self, dest: &str) -> Vec<(&'static str, String)> {
+    fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {
         vec![("PATH", format!("{dest}/bin"))]
     }
 }

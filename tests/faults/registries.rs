@@ -265,3 +265,11 @@ fn builds_end_in_the_clean_digest_with_a_fifth_of_requests_failing() {
 fn slow_200_builds_end_in_the_clean_digest_with_a_fifth_of_requests_failing() {
     build_through_random_faults(0..200);
 }
+
+#[test]
+fn a_large_layer_from_another_registry_is_announced_as_it_crosses() {
+    let (site, source) = (Site::new(), Registry::start());
+    source.put_image("base", "1", "linux/amd64", &[crate::site::noise(1, 33 << 20)]);
+    site.describe(&format!("{}/base:1", source.host()), "", "");
+    site.attempt().ok().says(&format!("push {}/base:1: a layer of 33.0 MiB", source.host()));
+}

@@ -55,7 +55,7 @@ def edit_to_running() -> None:
     pods = [{"apiVersion": "v1", "kind": "Pod", "metadata": {"name": f"r{n}"}, "spec": spec} for n in range(4)]
     (project / "pods.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": pods}))
     push = f"tar -C {project} --transform s,^,ws/,S -cf - code | crane append -b {BASE} -t {REGISTRY}/crane:1 -f -"
-    peer = ["sh", "-c", f'sed "s,IMAGE,$({push})," {project}/pods.json | kubectl apply -f -']
+    peer = ["sh", "-c", f'sed "s,IMAGE,$({push}),g" {project}/pods.json | kubectl apply -f -']
     tools = {"podwright": podwright(project, "run"), "crane, then kubectl apply": peer}
     results = {name: (Samples(), Samples()) for name in tools}
     sources = sorted(project.rglob("*.py"))

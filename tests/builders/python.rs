@@ -116,7 +116,7 @@ fn no_bytecode_ships_and_nothing_names_this_machine() {
 #[ignore = "needs uv and Python"]
 fn what_cannot_be_installed_is_named_with_the_remedy() {
     let cases = [
-        ("absent==1", "only wheels are installed"),
+        ("absent==1", "if a package has no wheel"),
         ("-e .", "ship that code as a workspace"),
         ("/wheels/a-1-py3-none-any.whl", "make it relative"),
     ];

@@ -271,5 +271,7 @@ fn a_large_layer_from_another_registry_is_announced_as_it_crosses() {
     let (site, source) = (Site::new(), Registry::start());
     source.put_image("base", "1", "linux/amd64", &[crate::site::noise(1, 33 << 20)]);
     site.describe(&format!("{}/base:1", source.host()), "", "");
-    site.attempt().ok().says(&format!("push {}/base:1: a layer of 33.0 MiB", source.host()));
+    let manifest: serde_json::Value = serde_json::from_slice(&source.manifest("base", "1").unwrap()).unwrap();
+    let size = bytesize::ByteSize(manifest["layers"][0]["size"].as_u64().unwrap());
+    site.attempt().ok().says(&format!("push {}/base:1: a layer of {size}", source.host()));
 }

@@ -1,5 +1,11 @@
-//! `engine`: what a cached stage costs. `walk DIR`: the seconds that a bare parallel `stat` of a folder takes.
+//! What nothing can be faster than.
+//!
+//! - `engine`: a table of what a cached stage costs
+//! - `walk DIR`: the seconds that a bare parallel `stat` of a folder takes
+//! - `ask PORT PATH...`: the seconds that a registry on loopback takes to answer a HEAD of each path, side by side
 
+use std::io::{self, Write};
+use std::net::TcpStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -66,7 +72,12 @@ async fn engine() -> Result<(), Box<dyn std::error::Error>> {
         times.sort();
         let (median, spread) = (times[RUNS / 2], times[RUNS - 1] - times[0]);
         let ratio = median.div_duration_f64(*first.get_or_insert(median));
-        println!("| {count} | {median:.0?} | {spread:.0?} | {:.1?} | {ratio:.1}× |", median / count as u32);
+        println!(
+            "| {count} | {:.3} s | {:.3} s | {:.1?} | {ratio:.1}× |",
+            median.as_secs_f64(),
+            spread.as_secs_f64(),
+            median / count as u32
+        );
     }
     println!();
     Ok(())
@@ -80,12 +91,38 @@ fn walk(folder: &Path) -> usize {
         + folders.par_iter().map(|inner| walk(&inner.path())).sum::<usize>()
 }
 
-#[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let Some(folder) = std::env::args().skip_while(|word| word != "walk").nth(1) else { return engine().await };
-    let timed = |_| (Instant::now(), walk(Path::new(&folder))).0.elapsed();
-    let mut times: Vec<Duration> = (0..RUNS).map(timed).collect();
+fn ask(port: &str, paths: &[String]) -> io::Result<()> {
+    let send = |path: &String| {
+        let mut connection = TcpStream::connect(format!("127.0.0.1:{port}"))?;
+        let accept = "Accept: application/vnd.oci.image.manifest.v1+json";
+        let request = format!("HEAD /v2/{path} HTTP/1.1\r\nHost: localhost\r\n{accept}\r\nConnection: close\r\n\r\n");
+        connection.write_all(request.as_bytes()).map(|()| connection)
+    };
+    for connection in paths.iter().map(send).collect::<io::Result<Vec<_>>>()? {
+        let reply = io::read_to_string(connection)?;
+        assert!(reply.starts_with("HTTP/1.1 200"), "{reply}");
+    }
+    Ok(())
+}
+
+fn print_median(work: impl Fn() -> io::Result<()>) -> Result<(), Box<dyn std::error::Error>> {
+    let mut times = Vec::new();
+    for _ in 0..RUNS {
+        let began = Instant::now();
+        work()?;
+        times.push(began.elapsed());
+    }
     times.sort();
     println!("{}", times[RUNS / 2].as_secs_f64());
     Ok(())
+}
+
+#[tokio::main]
+async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    let words: Vec<String> = std::env::args().skip(1).filter(|word| word != "--bench").collect();
+    match &words[..] {
+        [task, folder] if task == "walk" => print_median(|| Ok(_ = walk(Path::new(folder)))),
+        [task, port, paths @ ..] if task == "ask" => print_median(|| ask(port, paths)),
+        _ => engine().await,
+    }
 }

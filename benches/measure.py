@@ -40,16 +40,19 @@ class Samples:
     sent: list[int] = field(default_factory=list)
     unpacked: list[int] = field(default_factory=list)
 
-    def time(self, command: list[str]) -> None:
-        with tempfile.TemporaryFile() as log:
+    def time(self, command: list[str]) -> str:
+        """Returns what the command printed."""
+        with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as log:
             began = time.perf_counter()
-            process = subprocess.Popen(command, stdout=log, stderr=log)
-            _, status, usage = os.wait4(process.pid, 0)
+            # A child of this process would be charged with Python's own memory.
+            status = subprocess.call(["time", "--format=\n%M", *command], stdout=out, stderr=log)
             self.seconds.append(time.perf_counter() - began)
-            self.memory.append(usage.ru_maxrss * 1024)
+            out.seek(0)
+            log.seek(0)
             if status:
-                log.seek(0)
-                sys.exit(f"{command}\n{log.read().decode()}")
+                sys.exit(f"{command}\n{log.read()}")
+            self.memory.append(int(log.read().split()[-1]) * 1024)
+            return out.read()
 
     @property
     def median(self) -> float:

@@ -18,16 +18,15 @@ class Tool:
     def command(self, project: Path, host: str, repository: str) -> list[str]:
         raise NotImplementedError
 
-    def image(self, project: Path, host: str, repository: str) -> str:
-        """The tag or digest of what the last command pushed."""
+    def image(self, printed: str) -> str:
+        """The tag or digest that a command pushed."""
         return "1"
 
 
 class Podwright(Tool):
-    name = "podwright"
-
     def __init__(self, roles: int = 1) -> None:
         self.roles = roles
+        self.name = "podwright" if roles == 1 else f"podwright, {roles} roles on 2 bases"
         self.cache = FOLDER / f"podwright-cache-{roles}"
 
     def forget(self, host: str) -> None:
@@ -46,8 +45,8 @@ class Podwright(Tool):
         flags = [f"--file={project}", f"--registry={host}/{repository}", f"--cache-dir={self.cache}"]
         return [os.environ["PODWRIGHT"], "build", *flags]
 
-    def image(self, project: Path, host: str, repository: str) -> str:
-        return shell(" ".join(self.command(project, host, repository))).splitlines()[0].split("@")[1]
+    def image(self, printed: str) -> str:
+        return printed.splitlines()[0].split("@")[1]
 
 
 class Crane(Tool):

@@ -2,10 +2,11 @@
 
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures::FutureExt;
+use parking_lot::Mutex;
 use petgraph::Direction::{Incoming, Outgoing};
 use petgraph::graph::NodeIndex;
 use serde::Serialize;
@@ -157,7 +158,7 @@ impl Execution {
             }
             finished[node.index()] = Some((report, key));
         }
-        shared.history.save();
+        shared.history.save().await;
         Ok(merge_reports(&graph, finished.into_iter().flatten()))
     }
 }
@@ -203,7 +204,7 @@ pub(crate) async fn settle<S: Stage>(stage: S, shared: Arc<Shared>, id: String) 
         None => return Settled::keyless(Verdict::interrupted()),
     };
     let digest = key.digest();
-    let cell = Arc::clone(shared.by_key.lock().unwrap_or_else(|poison| poison.into_inner()).entry(digest).or_default());
+    let cell = Arc::clone(shared.by_key.lock().entry(digest).or_default());
     if Arc::strong_count(&cell) > 2 {
         // Waiting for a twin takes no slot.
         slot = None;
@@ -218,7 +219,7 @@ pub(crate) async fn settle<S: Stage>(stage: S, shared: Arc<Shared>, id: String) 
     let verdict = work.await.clone();
     drop(slot);
     if verdict.output.is_some() {
-        shared.history.note(&id, &key, digest);
+        shared.history.note(id, key, digest);
     }
     Settled { verdict, key: Some(digest), merged, elapsed: started.elapsed() }
 }

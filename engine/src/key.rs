@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::digest::{Digest, Hasher};
 use crate::snapshot::{Kind, Tree};
@@ -22,12 +22,13 @@ impl fmt::Display for StageKey {
 pub struct Key {
     values: Vec<(String, Digest)>,
     trees: Vec<(PathBuf, Arc<Tree>)>,
+    rows: OnceLock<Vec<u8>>,
 }
 
 impl Key {
     pub(crate) fn new(kind: &str, revision: u32) -> Self {
         let identity = Hasher::default().field(kind).field(revision.to_le_bytes()).finish();
-        Self { values: vec![("Podwright's version".to_owned(), identity)], trees: Vec::new() }
+        Self { values: vec![("Podwright's version".to_owned(), identity)], trees: Vec::new(), rows: OnceLock::new() }
     }
 
     /// `label` is the subject of a sentence such as "the toolchain changed".
@@ -63,12 +64,20 @@ impl Key {
     }
 
     /// A row for each part: 16 hex digits of its digest, its label, and a NUL.
-    pub(crate) fn rows(&self) -> Vec<u8> {
-        let mut rows = Vec::new();
+    pub(crate) fn rows(&self) -> &[u8] {
+        self.rows.get_or_init(|| self.write_rows())
+    }
+
+    fn write_rows(&self) -> Vec<u8> {
+        const USUAL_ROW: usize = 96;
+        let entries: usize = self.trees.iter().map(|(_, tree)| tree.entries().len()).sum();
+        let mut rows = Vec::with_capacity(entries * USUAL_ROW);
         let mut add = |digest: u64, label: &[&[u8]]| {
             let mut digits = [0; ROW_DIGITS];
             _ = hex::encode_to_slice(digest.to_be_bytes(), &mut digits);
-            [&[&digits[..]], label, &[b"\0"]].into_iter().flatten().for_each(|bytes| rows.extend_from_slice(bytes));
+            rows.extend_from_slice(&digits);
+            label.iter().for_each(|bytes| rows.extend_from_slice(bytes));
+            rows.push(0);
         };
         self.values.iter().for_each(|(label, digest)| add(digest.prefix(), &[label.as_bytes()]));
         for (prefix, tree) in &self.trees {

@@ -20,4 +20,4 @@ pub use graph::{Graph, Handle, StageIndex};
 pub use key::{Key, StageKey};
 pub use snapshot::{Entry, Kind, Layout, Rules, Scan, Selection, Tree};
 pub use stage::{Foreseen, Made, Recall, Stage};
-pub use store::{Folder, Lock, Store, Trimmed};
+pub use store::{Folder, Lock, Store, Trimmed, disk_usage};

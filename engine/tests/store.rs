@@ -30,8 +30,8 @@ fn trimming_keeps_what_is_young_or_in_use() {
     let (_folder, store) = open();
     store.put(Digest::of("name"), &1).unwrap();
     let (draft, tree) = (store.new_file().unwrap(), store.put_tree(store.new_folder().unwrap()).unwrap());
-    assert_eq!(store.trim(Duration::from_secs(3600), u64::MAX).items, 0);
-    assert_eq!(store.trim(Duration::ZERO, 0).items, 1);
+    assert_eq!(store.trim(Duration::from_secs(3600), u64::MAX).bytes, 0);
+    assert_eq!(store.trim(Duration::ZERO, 0).kept_bytes, 0);
     assert!(
         draft.path().exists()
             && store.get_tree(tree.digest()).is_some()

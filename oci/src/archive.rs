@@ -10,12 +10,11 @@ use std::sync::Arc;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::digest::{DiffId, Digest, Hashing};
+use crate::digest::{DiffId, Digest};
 use crate::entries::{Entry, each_entry};
 use crate::error::Error;
-use crate::gzip::Gzip;
 use crate::image::{Descriptor, Image, OCI};
-use crate::layer::{Attributes, decompress, header};
+use crate::layer::{Attributes, Compressor, Layer, decompress, header};
 use crate::layout::read_limited;
 
 const MOST_ENTRIES: usize = 10_000;
@@ -54,11 +53,10 @@ pub fn read_archive<W: Write>(
         if name == config_name {
             config = read_limited(entry)?;
         } else if layer_names.iter().any(|wanted| wanted == name) {
-            let mut out = Hashing::new(Gzip::new(Hashing::new(create()?))?);
+            let mut out = Compressor::writing_to(create()?, None)?;
             io::copy(&mut decompress(entry)?, &mut out)?;
-            let (gzip, diff_id, _) = out.finish();
-            let (blob, digest, size) = gzip.finish()?.finish();
-            found.insert(name.to_owned(), (Descriptor::new(OCI.layer, digest, size), DiffId(diff_id)));
+            let (Layer { digest, diff_id, size }, _, blob) = out.into_layer()?;
+            found.insert(name.to_owned(), (Descriptor::new(OCI.layer, digest, size), diff_id));
             blobs.push((digest, blob));
         }
         Ok(())

@@ -65,7 +65,7 @@ impl From<Digest> for String {
 
 /// Hashes and counts what passes through.
 pub(crate) struct Hashing<W> {
-    inner: W,
+    pub inner: W,
     hasher: Sha256,
     size: u64,
 }

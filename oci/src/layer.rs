@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 use tar::{EntryType, Header};
 
 use crate::digest::{DiffId, Digest, Hashing};
-use crate::gzip::Gzip;
+use crate::gzip::{Blocks, Earlier, Gzip};
 
 /// 2 January 1980: Python's `zipfile` refuses anything before that year, in any time zone.
 const EPOCH: u64 = 315_619_200;
+const HEADER_SIZE: u64 = 512;
+/// Smaller blocks compress worse, and larger ones make an edit slower.
+const USUAL_BLOCK: u64 = 512 << 10;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
@@ -25,7 +28,23 @@ pub struct Attributes {
     pub owner: (u32, u32),
 }
 
-pub struct LayerWriter<W: Write>(tar::Builder<Hashing<Gzip<Hashing<W>>>>);
+/// Compresses a tar archive, and hashes it before and after.
+pub(crate) type Compressor<W> = Hashing<Gzip<Hashing<W>>>;
+
+impl<W: Write> Compressor<W> {
+    pub(crate) fn writing_to(out: W, earlier: Option<Earlier>) -> io::Result<Self> {
+        Ok(Hashing::new(Gzip::new(Hashing::new(out), earlier)?))
+    }
+
+    pub(crate) fn into_layer(self) -> io::Result<(Layer, Blocks, W)> {
+        let (gzip, diff_id, _) = self.finish();
+        let (out, blocks) = gzip.finish()?;
+        let (out, digest, size) = out.finish();
+        Ok((Layer { digest, diff_id: DiffId(diff_id), size }, blocks, out))
+    }
+}
+
+pub struct LayerWriter<W: Write>(tar::Builder<Compressor<W>>);
 
 pub(crate) fn header(kind: EntryType, attributes: Attributes, size: u64) -> Header {
     let mut header = Header::new_gnu();
@@ -40,8 +59,9 @@ pub(crate) fn header(kind: EntryType, attributes: Attributes, size: u64) -> Head
 
 /// Paths are relative to the image's root.
 impl<W: Write> LayerWriter<W> {
-    pub fn new(out: W) -> io::Result<Self> {
-        Ok(Self(tar::Builder::new(Hashing::new(Gzip::new(Hashing::new(out))?))))
+    /// What is still as it was in an `earlier` layer is not compressed again.
+    pub fn new(out: W, earlier: Option<Earlier>) -> io::Result<Self> {
+        Ok(Self(tar::Builder::new(Compressor::writing_to(out, earlier)?)))
     }
 
     pub fn folder(&mut self, path: &Path, attributes: Attributes) -> io::Result<()> {
@@ -59,7 +79,10 @@ impl<W: Write> LayerWriter<W> {
     ) -> io::Result<()> {
         let mut header = header(EntryType::Regular, attributes, size);
         header.set_mtime(EPOCH + u64::from(later));
-        self.0.append_data(&mut header, path, contents)
+        self.0.append_data(&mut header, path, contents)?;
+        // A file ends a block by its own name and size alone, so after an edit the later blocks are as they were.
+        let lot = u64::from(crc32fast::hash(path.as_os_str().as_encoded_bytes())) % USUAL_BLOCK;
+        if lot < HEADER_SIZE + size { self.0.get_mut().inner.cut() } else { Ok(()) }
     }
 
     pub fn link(&mut self, path: &Path, owner: (u32, u32), target: &Path) -> io::Result<()> {
@@ -71,10 +94,8 @@ impl<W: Write> LayerWriter<W> {
         }
     }
 
-    pub fn finish(self) -> io::Result<(Layer, W)> {
-        let (gzip, diff_id, _) = self.0.into_inner()?.finish();
-        let (out, digest, size) = gzip.finish()?.finish();
-        Ok((Layer { digest, diff_id: DiffId(diff_id), size }, out))
+    pub fn finish(self) -> io::Result<(Layer, Blocks, W)> {
+        self.0.into_inner()?.into_layer()
     }
 }
 
@@ -94,12 +115,37 @@ pub fn decompress<'a>(mut reader: impl Read + 'a) -> io::Result<Box<dyn Read + '
 
 #[cfg(test)]
 mod tests {
+    use std::fs::File;
+
     use super::*;
 
     #[test]
     fn compression_is_recognised_however_the_bytes_arrive() {
         let packed = zstd::encode_all(&b"text"[..], 1).unwrap();
         assert_eq!(io::read_to_string(decompress(packed[..1].chain(&packed[1..])).unwrap()).unwrap(), "text");
+    }
+
+    /// 300 files of text, of which one has a line more.
+    fn write(edited: Option<u64>, earlier: Option<Earlier>) -> (Layer, Blocks, File) {
+        let mut writer = LayerWriter::new(tempfile::tempfile().unwrap(), earlier).unwrap();
+        for number in 0..300 {
+            let lines = 2000 + u64::from(edited == Some(number));
+            let text: String = (0..lines).map(|line| format!("line {}\n", line * number % 9973)).collect();
+            let (path, attributes) = (format!("ws/{number}.py"), Attributes { mode: 0o644, owner: (0, 0) });
+            writer.file(Path::new(&path), attributes, 0, text.len() as u64, text.as_bytes()).unwrap();
+        }
+        writer.finish().unwrap()
+    }
+
+    #[test]
+    fn an_edit_changes_one_block_and_an_earlier_layer_changes_no_byte() {
+        let listed = |blocks: &Blocks| serde_json::from_value::<Vec<(u32, usize)>>(serde_json::json!(blocks)).unwrap();
+        let (_, before, blob) = write(None, None);
+        let (layer, after, _) = write(Some(7), Some(Earlier::new(blob, &before)));
+        let (before, after) = (listed(&before), listed(&after));
+        assert!(before.len() > 5, "{before:?}");
+        assert_eq!(after.iter().filter(|block| !before.contains(block)).count(), 1);
+        assert_eq!(layer, write(Some(7), None).0);
     }
 
     #[test]

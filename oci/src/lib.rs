@@ -23,6 +23,7 @@ pub use contents::{Contents, Item, LayerContents};
 pub use digest::{DiffId, Digest};
 pub use elf::{Executable, GlibcVersion};
 pub use error::Error;
+pub use gzip::{Blocks, Earlier};
 pub use image::{Descriptor, Image};
 pub use index::{Documents, select_image};
 pub use layer::{Attributes, Layer, LayerWriter, decompress};

@@ -21,4 +21,4 @@ pub use problem::{Problem, Problems, Source, Span};
 pub use read::{Options, load};
 pub use schema::json_schema;
 pub use template::{Template, Variable};
-pub use values::{GPU, parse_duration, parse_quantity, suggest};
+pub use values::{GPU, parse_duration, parse_quantity, suggest, tidy_name};

@@ -101,6 +101,13 @@ pub(crate) fn name(text: &str) -> Result<String, Fault> {
     accept(text, is_word(text, 63, is_lower, "-"), "a valid name", hint)
 }
 
+/// The nearest valid name, with room for a short suffix. `None` if nothing is left, or only YAML's `null`.
+pub fn tidy_name(text: &str) -> Option<String> {
+    let tidy = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
+    let name: String = text.chars().take(60).map(tidy).collect();
+    Some(name.trim_matches('-')).filter(|name| !matches!(*name, "" | "null")).map(str::to_owned)
+}
+
 /// The name of a workspace or a program. These become file names.
 pub(crate) fn file_name(text: &str) -> Result<String, Fault> {
     accept(text, is_label_word(text), "a valid name", "use up to 63 letters, digits and inner `-`, `_` or `.`")

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use podwright_engine::{Store, blocking};
+use podwright_engine::{Store, blocking, disk_usage};
 use podwright_launch::{Backend, Filter, Record, now};
 use podwright_spec::Backend as Kind;
 use podwright_stages::Explain;
@@ -50,8 +50,9 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     summary.more.insert("removedBytes", json!(trimmed.bytes));
 
     let machine = invocation.machine()?;
-    let local =
-        choose(machine.list(Filter::default()).await.explained()?, age, size, |record| machine.disk_usage(&record.run));
+    let local = choose(machine.list(Filter::default()).await.explained()?, age, size, |record| {
+        disk_usage(&machine.run_folder(&record.run.name))
+    });
     let mut removals: Vec<(&dyn Backend, Record)> =
         local.into_iter().map(|record| (&machine as &dyn Backend, record)).collect();
     let cluster = &mut None;

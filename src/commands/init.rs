@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use podwright_engine::Failure;
+use podwright_spec::tidy_name;
 use serde_json::{Value, json};
 
 use crate::invocation::{FILE_NAMES, Invocation};
@@ -24,7 +25,7 @@ struct Found {
 pub(super) fn init(invocation: &Invocation) -> Result<(), Failure> {
     let file = invocation.file();
     let root = std::path::absolute(&file).ok().and_then(|file| file.parent()?.canonicalize().ok()).unwrap_or_default();
-    let name = tidy_name(&root);
+    let name = name_of(&root);
     let mut found: Vec<Found> = look_at(&root, ".", &invocation.terminal).into_iter().collect();
     if found.is_empty() {
         let folders = listing(&root).into_iter().filter(|path| path.is_dir());
@@ -75,10 +76,8 @@ fn quoted(text: &str) -> String {
     if is_plain { text.to_owned() } else { json!(text.replace("${{", "$${{")).to_string() }
 }
 
-fn tidy_name(folder: &Path) -> String {
-    let tidy = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    let name: String = folder.file_name().unwrap_or_default().to_string_lossy().chars().take(40).map(tidy).collect();
-    Some(name.trim_matches('-')).filter(|name| !matches!(*name, "" | "null")).unwrap_or("main").to_owned()
+fn name_of(folder: &Path) -> String {
+    tidy_name(&folder.file_name().unwrap_or_default().to_string_lossy()).unwrap_or_else(|| "main".to_owned())
 }
 
 fn listing(folder: &Path) -> Vec<PathBuf> {
@@ -90,7 +89,7 @@ fn listing(folder: &Path) -> Vec<PathBuf> {
 
 impl Found {
     fn plain(folder: &Path, path: &str) -> Self {
-        let (name, image) = (tidy_name(folder), "debian:stable-slim".to_owned());
+        let (name, image) = (name_of(folder), "debian:stable-slim".to_owned());
         Self { name, path: path.to_owned(), builder: None, image, command: String::new(), uses_torch: false }
     }
 }

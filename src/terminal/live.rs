@@ -44,6 +44,14 @@ pub(super) fn doing(seen: &Seen) -> String {
     }
 }
 
+/// With the limit first, where a cut line keeps it.
+pub(super) fn doing_for_now(seen: &Seen) -> String {
+    match seen.state {
+        RankState::Waiting(Hope::Slim) => format!("giving up after {SLIM_HOPE_WAIT:?} of {}", doing(seen)),
+        _ => doing(seen),
+    }
+}
+
 impl Live {
     pub(super) fn start(&mut self, id: &str, reason: &str) {
         self.stages.push((id.to_owned(), Instant::now(), reason.to_owned()));
@@ -72,12 +80,7 @@ impl Live {
         let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut is_settled = status.phase == Phase::Launched;
         for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt) {
-            let limit = if seen.state == RankState::Waiting(Hope::Slim) {
-                format!("giving up after {SLIM_HOPE_WAIT:?} of ")
-            } else {
-                String::new()
-            };
-            groups.entry(limit + &doing(seen)).or_default().push(seen.id.rank);
+            groups.entry(doing_for_now(seen)).or_default().push(seen.id.rank);
             is_settled &= matches!(seen.state, RankState::Running | RankState::Succeeded);
         }
         let line = |(what, ranks): (String, Vec<usize>)| match ranks.len() {

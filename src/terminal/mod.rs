@@ -10,13 +10,14 @@ mod wrap;
 
 use std::collections::HashSet;
 use std::io::{IsTerminal, Write};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use indicatif::{ProgressBar, ProgressStyle};
+use parking_lot::Mutex;
 use podwright_engine::{Outcome, Progress, Report};
-use podwright_launch::{Hope, Observer, Phase, RankState, Record, Run, SLIM_HOPE_WAIT, Seen};
+use podwright_launch::{Observer, Phase, RankState, Record, Run, Seen};
 use podwright_spec::Problems;
 use podwright_stages::{Reporter, Transfer};
 use tokio_util::sync::CancellationToken;
@@ -46,10 +47,6 @@ pub(crate) struct Terminal {
     live: Mutex<Live>,
     said: Mutex<HashSet<String>>,
     pub output_closed: CancellationToken,
-}
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }
 
 /// Keeps text from elsewhere from moving the cursor.
@@ -83,7 +80,7 @@ impl Terminal {
 
     /// Takes the live view away for good.
     pub(crate) fn close(&self) {
-        locked(&self.live).is_closed = true;
+        self.live.lock().is_closed = true;
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 
@@ -103,13 +100,13 @@ impl Terminal {
 
     /// For what the live view shows by itself.
     fn plain_progress(&self, message: &str) {
-        if self.bar.is_none() && !locked(&self.live).is_closed {
+        if self.bar.is_none() && !self.live.lock().is_closed {
             self.progress(message);
         }
     }
 
     fn is_news(&self, topic: String) -> bool {
-        locked(&self.said).insert(topic)
+        self.said.lock().insert(topic)
     }
 
     pub(crate) fn warning(&self, message: &str) {
@@ -146,7 +143,7 @@ fn animate(terminal: &Weak<Terminal>) {
     for frame in 0.. {
         std::thread::sleep(FRAME);
         let Some(terminal) = terminal.upgrade() else { return };
-        let mut live = locked(&terminal.live);
+        let mut live = terminal.live.lock();
         let Some(bar) = terminal.bar.as_ref().filter(|_| !live.is_closed) else { return };
         let (rows, columns) = console::Term::stderr().size();
         let text = live.draw(frame, usize::from(rows) / 2, columns.into());
@@ -159,11 +156,11 @@ fn animate(terminal: &Weak<Terminal>) {
 impl Progress for Terminal {
     fn started(&self, id: &str, reason: &str) {
         self.plain_progress(&format!("{id}: {reason}"));
-        locked(&self.live).start(id, reason);
+        self.live.lock().start(id, reason);
     }
 
     fn finished(&self, report: &Report) {
-        locked(&self.live).finish(&report.id);
+        self.live.lock().finish(&report.id);
         if report.outcome == Outcome::Failed && report.kind != "launch" {
             self.plain_progress(&format!("{}: failed", report.id));
         }
@@ -174,7 +171,7 @@ impl Progress for Terminal {
 impl Observer for Terminal {
     fn changed(&self, record: &Record, ranks: &[Seen]) {
         let Record { run, status } = record;
-        locked(&self.live).show_run(record, ranks);
+        self.live.lock().show_run(record, ranks);
         if status.phase == Phase::Launched && self.is_news(format!("{} {}", run.name, status.attempt)) {
             let attempt = if status.attempt > 1 { format!(", attempt {}", status.attempt) } else { String::new() };
             self.plain_progress(&format!("run {}: {}{attempt}", run.name, counted(run.gang.ranks.len(), "rank")));
@@ -193,15 +190,10 @@ impl Observer for Terminal {
             }
         }
         for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt && status.phase == Phase::Launched) {
-            let what = live::doing(seen);
+            let what = live::doing_for_now(seen);
             let is_notable = matches!(seen.state, RankState::Waiting(_) | RankState::Unreachable) && !seen.is_routine();
             if is_notable && self.is_news(format!("{} {} {what}", run.name, status.attempt)) {
-                let limit = if seen.state == RankState::Waiting(Hope::Slim) {
-                    format!(" (giving up after {SLIM_HOPE_WAIT:?})")
-                } else {
-                    String::new()
-                };
-                self.plain_progress(&format!("{}/{} {what}{limit}", run.job, run.gang.label(seen.id.rank)));
+                self.plain_progress(&format!("{}/{} {what}", run.job, run.gang.label(seen.id.rank)));
             }
         }
     }
@@ -246,7 +238,7 @@ impl Reporter for Terminal {
 
     fn builder_said(&self, stage: &str, line: &str) {
         self.trace(format!("{stage}: {line}"));
-        locked(&self.live).say(stage, line);
+        self.live.lock().say(stage, line);
     }
 
     fn transferring(&self, transfer: &Arc<Transfer>) {
@@ -255,7 +247,7 @@ impl Reporter for Terminal {
             self.plain_progress(&format!("{}: a layer of {}", transfer.label, bytesize::ByteSize(transfer.size)));
         }
         if self.bar.is_some() {
-            locked(&self.live).add_transfer(transfer);
+            self.live.lock().add_transfer(transfer);
         }
     }
 }

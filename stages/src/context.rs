@@ -1,19 +1,19 @@
 //! What the stages of one execution share.
 
 use std::collections::{HashMap, HashSet};
-use std::hash::Hash;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use podwright_engine::{Failure, Store};
 use podwright_launch::Record;
 use podwright_oci::{BlobStream, Client, Repository, Settings};
 use podwright_spec::{Backend, parse_duration};
-use tokio::sync::OnceCell;
 
 use crate::image::{Exporter, Packer, Uploader};
+use crate::once::Once;
 use crate::request::{Goal, Launching, Request, Transfer};
 
 pub(crate) struct Context {
@@ -53,6 +53,11 @@ impl Context {
         })
     }
 
+    /// Tells this workflow's executions from those of others that share the cache.
+    pub(crate) fn scope(&self) -> String {
+        self.request.workflow.root.join(&self.request.workflow.name).display().to_string()
+    }
+
     pub(crate) fn launching(&self) -> Option<&Launching> {
         if let Goal::Launch(launching) = &self.request.goal { Some(launching) } else { None }
     }
@@ -71,7 +76,7 @@ impl Context {
 
     /// Says each thing once.
     pub(crate) fn warn(&self, message: String) {
-        if locked(&self.warned).insert(message.clone()) {
+        if self.warned.lock().insert(message.clone()) {
             self.request.reporter.warn(message);
         }
     }
@@ -102,51 +107,4 @@ fn registry_settings(request: &Request, repository: Option<&Repository>) -> Resu
         timeout,
         trace: Arc::new(move |line| reporter.trace(line)),
     })
-}
-
-/// None of this crate's mutexes guards something that a panic could leave half changed.
-pub(crate) fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
-}
-
-type Cell<V> = Arc<OnceCell<Result<V, Failure>>>;
-
-/// Does the work for each key once, however many ask at the same time.
-pub(crate) struct Once<K, V>(Mutex<HashMap<K, Cell<V>>>);
-
-impl<K, V> Default for Once<K, V> {
-    fn default() -> Self {
-        Self(Mutex::default())
-    }
-}
-
-impl<K: Eq + Hash, V: Clone> Once<K, V> {
-    pub(crate) async fn get(&self, key: K, work: impl Future<Output = Result<V, Failure>>) -> Result<V, Failure> {
-        let cell = Arc::clone(locked(&self.0).entry(key).or_default());
-        cell.get_or_init(|| work).await.clone()
-    }
-}
-
-/// Turns another crate's error into a stage's failure.
-pub trait Explain<T> {
-    fn explained(self) -> Result<T, Failure>;
-}
-
-impl<T> Explain<T> for Result<T, podwright_oci::Error> {
-    fn explained(self) -> Result<T, Failure> {
-        self.map_err(|error| Failure::new(error.message, error.hint))
-    }
-}
-
-impl<T> Explain<T> for Result<T, podwright_launch::Error> {
-    fn explained(self) -> Result<T, Failure> {
-        self.map_err(|error| Failure { is_misuse: error.is_misuse(), ..Failure::new(error.message, error.hint) })
-    }
-}
-
-/// The first few, and how many more.
-pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
-    const SHOWN: usize = 8;
-    let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
-    if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }

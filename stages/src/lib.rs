@@ -4,13 +4,15 @@
 
 mod build;
 mod context;
+mod explain;
 mod image;
 mod launch;
 mod lock_file;
 mod lower;
+mod once;
 mod request;
 
-pub use context::Explain;
+pub use explain::Explain;
 pub use launch::{conduct, failure_of};
 pub use lock_file::{Pin, lock};
 pub use lower::execute;

@@ -8,7 +8,8 @@ use podwright_oci::{BaseName, Platform};
 use podwright_spec::{Backend, Builder, Image, Job};
 
 use crate::build::{self, Built, Target};
-use crate::context::{Context, locked, some_of};
+use crate::context::Context;
+use crate::explain::some_of;
 use crate::image::{Base, Patch, Patched, Push, Resolve};
 use crate::launch::{self, Launch, Launched, RankImage, Supervisor, Wiring};
 use crate::lock_file::LockFile;
@@ -45,7 +46,7 @@ pub async fn execute(request: Request) -> Result<Outcome, Failure> {
 
     let execution = Execution {
         store: context.store.clone(),
-        scope: request.workflow.root.join(&request.workflow.name).display().to_string(),
+        scope: context.scope(),
         parallelism: STAGES_AT_ONCE,
         progress: Arc::clone(&request.reporter) as _,
         cancel: request.cancel.clone(),
@@ -57,7 +58,7 @@ pub async fn execute(request: Request) -> Result<Outcome, Failure> {
     let jobs = wirings.iter().map(|wiring| JobResult {
         job: wiring.job.clone(),
         images: wiring.images.iter().map(|image| image.as_ref()?.name(&context).ok()).collect(),
-        record: locked(&context.records).remove(&wiring.job.name),
+        record: context.records.lock().remove(&wiring.job.name),
     });
     let uploaded_bytes = context.uploader.as_ref().map_or(0, |uploader| uploader.uploaded_bytes());
     Ok(Outcome { jobs: jobs.collect(), stages, uploaded_bytes, objects })
@@ -70,7 +71,8 @@ struct Lowering<'a> {
     context: &'a Arc<Context>,
     lock: Option<LockFile>,
     graph: Graph,
-    bases: HashMap<(String, Option<String>), Handle<Base>>,
+    /// By name and platform, as they are shown.
+    bases: HashMap<String, Handle<Base>>,
     /// By id stem.
     builds: HashMap<String, Vec<BuildFor>>,
     images: HashMap<Image, RankImage>,
@@ -126,7 +128,7 @@ impl Lowering<'_> {
     }
 
     fn base(&mut self, text: &str, platform: Option<&String>) -> Result<Handle<Base>, Failure> {
-        let identity = (text.to_owned(), platform.cloned());
+        let identity = platform.map_or_else(|| text.to_owned(), |platform| format!("{text} ({platform})"));
         if let Some(known) = self.bases.get(&identity) {
             return Ok(known.clone());
         }
@@ -143,7 +145,7 @@ impl Lowering<'_> {
             wanted: platform.map(|platform| Platform::parse(platform)),
             preferred: if runs_here { Platform::of_this_machine() } else { Platform::parse("linux/amd64") },
         };
-        let id = format!("resolve:{text}{}", platform.map_or_else(String::new, |platform| format!(" ({platform})")));
+        let id = format!("resolve:{identity}");
         Ok(self.bases.entry(identity).or_insert(self.graph.add(id, [], stage)).clone())
     }
 
@@ -177,7 +179,9 @@ impl Lowering<'_> {
         if let Some((_, handle)) = known.iter().find(|(other, _)| *other == base) {
             return handle.clone();
         }
-        let handle = add(&mut self.graph, if known.is_empty() { stem } else { format!("{stem}#{}", known.len() + 1) });
+        let named = self.bases.iter().find(|(_, handle)| Some(handle.index()) == base).filter(|_| !known.is_empty());
+        let id = named.map_or_else(|| stem.clone(), |(name, _)| format!("{stem} for {name}"));
+        let handle = add(&mut self.graph, id);
         known.push((base, handle.clone()));
         handle
     }
@@ -213,7 +217,7 @@ impl Lowering<'_> {
         let patched: Handle<Patched> =
             self.graph.add(format!("patch:{user}"), after, Patch { context: Arc::clone(&context), base, builds });
         let pushed = (context.uploader.is_some() && !is_published).then(|| {
-            self.graph.add(format!("push:{user}"), [patched.index()], Push { context, patched: patched.clone() })
+            self.graph.add(format!("push:{user}"), [patched.index()], Push::new(context, user, patched.clone()))
         });
         Ok(RankImage { patched, pushed })
     }

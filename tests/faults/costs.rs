@@ -58,8 +58,25 @@ fn an_edit_sends_one_layer_in_proportion_to_it() {
         let layers = site.image().layer_digests().len();
         assert!(bytes_sent(&site) < most, "{file}: {} bytes", bytes_sent(&site));
         assert_eq!(requests(&site.registry, "PUT", "").len(), 3, "a layer, the configuration and the manifest");
-        assert_eq!(site.registry.requests().len(), layers + 3 + 5);
+        // The questions of a build with no change, one more for each new part, and five requests that send those.
+        assert_eq!(site.registry.requests().len(), layers + 3 + 3 + 5);
     }
+}
+
+#[test]
+fn the_registry_is_asked_while_a_builder_still_runs() {
+    let site = Site::new();
+    let gate = site.write("../gate", "").outside("gate");
+    let script = format!("until test -e {}; do sleep 0.01; done; cp train.py out", gate.display());
+    site.describe("{host}/base:1", &format!("script: {{command: '{script}', outputs: [out]}}"), "");
+    let layer = site.image().layer_digests().remove(0);
+    std::fs::remove_file(&gate).unwrap();
+    site.registry.clear_log();
+
+    let mut build = site.write("code/train.py", "edited").spawn("build");
+    eventually("the question", || requests(&site.registry, "HEAD", &layer).pop());
+    site.write("../gate", "");
+    build.finish().ok();
 }
 
 #[test]
@@ -88,6 +105,38 @@ fn the_digest_does_not_depend_on_the_number_of_threads() {
     let [one, four] =
         [1, 4].map(|threads| digest(site.on_another_machine().set("RAYON_NUM_THREADS", threads).run("build --json")));
     assert_eq!(one, four);
+}
+
+/// Enough text for a layer to have several blocks.
+fn wordy_site() -> Site {
+    let site = Site::new();
+    for n in 0..100 {
+        let lines = (0..20_000u64).map(|line| format!("line {}\n", line * n % 9973));
+        site.write(format!("code/package{}/module{n}.py", n % 2), lines.collect::<String>());
+    }
+    site
+}
+
+#[test]
+fn blocks_that_an_edit_takes_over_leave_no_trace_in_the_digest() {
+    let site = wordy_site();
+    site.build();
+    let edited = site.replace("code/package1/module7.py", "line 0\n", "another line\n");
+    assert_eq!(site.build(), digest(edited.on_another_machine().run("build --json")));
+}
+
+#[test]
+#[cfg(target_arch = "x86_64")]
+#[ignore = "needs qemu"]
+fn the_digest_does_not_depend_on_the_processors_instructions() {
+    let site = wordy_site();
+    let other = site.on_another_machine();
+    // That model has neither AVX2 nor the instructions for SHA and CRC.
+    let mut old = other.tool("qemu-x86_64-static");
+    assert_eq!(
+        digest(Running::start(old.args(["-cpu", "Nehalem", PROGRAM, "build", "--json"])).finish()),
+        site.build()
+    );
 }
 
 fn edit_and_build(edits: u64) {

@@ -59,8 +59,8 @@ impl Contents<'_> {
     fn check(&mut self) -> Result<(), Failure> {
         let digest = Digest(self.hasher.finalize_reset().into());
         // With no digest to compare, an unchanged stat shows that the bytes are those of one moment.
-        let is_whole =
-            self.entry.digest().is_some() || Stat::of(&self.file.metadata().at("read", &self.path)?) == self.entry.stat;
+        let stat = || rustix::fs::fstat(&self.file).map_err(io::Error::from).at("read", &self.path);
+        let is_whole = self.entry.digest().is_some() || Stat::of(&stat()?) == self.entry.stat;
         if is_whole && *self.entry.digest.get_or_init(|| digest) == digest { Ok(()) } else { Err(changed(&self.path)) }
     }
 

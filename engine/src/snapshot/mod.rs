@@ -41,6 +41,11 @@ impl Selection {
         Self { root: root.to_owned(), only: Vec::new(), rules: None }
     }
 
+    /// One file, which is the tree's only entry.
+    pub fn file(path: &Path) -> Self {
+        Self::only(path.parent().unwrap_or(path), path.file_name())
+    }
+
     pub fn only(root: &Path, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self { only: paths.into_iter().map(Into::into).collect(), ..Self::all(root) }
     }
@@ -67,6 +72,10 @@ impl Entry {
     /// A file's digest. In a [`Tree`] every file has one.
     pub fn digest(&self) -> Option<Digest> {
         self.digest.get().copied()
+    }
+
+    fn is_file(&self) -> bool {
+        matches!(self.kind, Kind::File { .. })
     }
 
     pub fn size(&self) -> u64 {
@@ -100,7 +109,7 @@ pub struct Scan {
 impl Scan {
     pub fn new(store: &Store, selection: &Selection) -> Result<Self, Failure> {
         let started = SystemTime::now();
-        let (entries, cache) = rayon::join(|| walk::walk(selection), || StatCache::load(store, selection));
+        let (entries, mut cache) = rayon::join(|| walk::walk(selection), || StatCache::load(store, selection));
         let entries = entries?;
         cache.fill(&entries);
         Ok(Self { root: selection.root.clone(), entries, cache, started })
@@ -119,20 +128,26 @@ impl Scan {
     /// Reads the files whose digests are still unknown.
     pub fn finish(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
-        self.cache.save(&self.entries, self.started);
-        Ok(Tree::new(self.root, self.entries))
+        let (digest, ()) = rayon::join(|| digest_of(&self.entries), || self.cache.save(&self.entries, self.started));
+        Ok(Tree { root: self.root, entries: self.entries, digest, _lock: None })
     }
 
     pub(crate) fn finish_unremembered(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
-        Ok(Tree::new(self.root, self.entries))
+        Ok(Tree { digest: digest_of(&self.entries), root: self.root, entries: self.entries, _lock: None })
     }
 
     fn hash_unknown(&self) -> Result<(), Failure> {
-        let is_unknown = |entry: &&Entry| matches!(entry.kind, Kind::File { .. }) && entry.digest().is_none();
+        let is_unknown = |entry: &&Entry| entry.is_file() && entry.digest().is_none();
         let unknown: Vec<&Entry> = self.entries.iter().filter(is_unknown).collect();
         unknown.par_iter().try_for_each(|entry| entry.copy(&self.root, &mut std::io::sink(), &self.root))
     }
+}
+
+fn digest_of(entries: &[Entry]) -> Digest {
+    let mut hasher = Hasher::default();
+    entries.iter().for_each(|entry| entry.hash_into(&mut hasher));
+    hasher.finish()
 }
 
 #[derive(Debug)]
@@ -145,12 +160,6 @@ pub struct Tree {
 }
 
 impl Tree {
-    fn new(root: PathBuf, entries: Vec<Entry>) -> Self {
-        let mut hasher = Hasher::default();
-        entries.iter().for_each(|entry| entry.hash_into(&mut hasher));
-        Self { root, entries, digest: hasher.finish(), _lock: None }
-    }
-
     pub fn scan(store: &Store, selection: &Selection) -> Result<Self, Failure> {
         Scan::new(store, selection)?.finish()
     }

@@ -1,11 +1,12 @@
 //! Remembers file digests between runs. Forgetting one is always safe.
 
 use std::collections::HashMap;
-use std::fs::Metadata;
-use std::os::unix::fs::MetadataExt;
 use std::time::{Duration, SystemTime};
 
-use super::{Entry, Kind, Selection};
+use rayon::prelude::*;
+use rustix::fs::FileType;
+
+use super::{Entry, Selection};
 use crate::digest::{Digest, Hasher};
 use crate::store::Store;
 
@@ -16,29 +17,36 @@ const SETTLING: Duration = Duration::from_millis(2500);
 pub(super) struct Stat {
     device: u64,
     inode: u64,
-    size: u64,
-    mode: u64,
+    pub size: u64,
+    mode: rustix::fs::RawMode,
     modified_nanos: i64,
     changed_nanos: i64,
 }
 
 impl Stat {
-    pub(super) fn of(metadata: &Metadata) -> Self {
+    #[allow(clippy::unnecessary_cast, reason = "the fields' types differ between systems")]
+    pub(super) fn of(stat: &rustix::fs::Stat) -> Self {
         let nanos = |seconds: i64, nanos: i64| seconds.saturating_mul(1_000_000_000).saturating_add(nanos);
         Self {
-            device: metadata.dev(),
-            inode: metadata.ino(),
-            size: metadata.size(),
-            mode: metadata.mode().into(),
-            modified_nanos: nanos(metadata.mtime(), metadata.mtime_nsec()),
-            changed_nanos: nanos(metadata.ctime(), metadata.ctime_nsec()),
+            device: stat.st_dev as u64,
+            inode: stat.st_ino as u64,
+            size: stat.st_size as u64,
+            mode: stat.st_mode as _,
+            modified_nanos: nanos(stat.st_mtime as i64, stat.st_mtime_nsec as i64),
+            changed_nanos: nanos(stat.st_ctime as i64, stat.st_ctime_nsec as i64),
         }
     }
 
-    /// A write in the same clock tick as the read would leave the stat unchanged, so young files are not remembered.
-    fn is_settled(&self, scan_start: SystemTime) -> bool {
-        let limit = (scan_start - SETTLING).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        i128::from(self.modified_nanos.max(self.changed_nanos)) < limit.as_nanos() as i128
+    pub(super) fn file_type(&self) -> FileType {
+        FileType::from_raw_mode(self.mode)
+    }
+
+    pub(super) fn is_executable(&self) -> bool {
+        self.mode & 0o100 != 0
+    }
+
+    fn is_older_than(&self, since_epoch: Duration) -> bool {
+        i128::from(self.modified_nanos.max(self.changed_nanos)) < since_epoch.as_nanos() as i128
     }
 }
 
@@ -48,7 +56,7 @@ const ROW: usize = size_of::<Identity>() + size_of::<Digest>();
 
 fn identity(entry: &Entry) -> Identity {
     let Stat { device, inode, size, mode, modified_nanos, changed_nanos } = entry.stat;
-    let fields = [device, inode, size, mode, modified_nanos as u64, changed_nanos as u64].map(u64::to_le_bytes);
+    let fields = [device, inode, size, mode.into(), modified_nanos as u64, changed_nanos as u64].map(u64::to_le_bytes);
     let digest =
         Hasher::default().field(fields.as_flattened()).field(entry.path.as_os_str().as_encoded_bytes()).finish();
     digest.0.first_chunk().copied().unwrap_or_default()
@@ -58,46 +66,58 @@ pub(super) struct StatCache {
     store: Store,
     name: Digest,
     digests: Option<HashMap<Identity, Digest>>,
-    hits: std::sync::OnceLock<usize>,
+    /// For each entry that was filled in; `None` for what is not a file.
+    identities: Vec<Option<Identity>>,
+    hits: usize,
 }
 
 impl StatCache {
     pub(super) fn load(store: &Store, selection: &Selection) -> Self {
         let name = Hasher::default().field("stat cache").field(format!("{selection:?}")).finish();
         let digests = store.get_bytes(name).map(|bytes| {
-            let rows = bytes.as_chunks::<ROW>().0.iter();
-            rows.filter_map(|row| Some((*row.first_chunk()?, Digest(*row.last_chunk()?)))).collect()
+            let rows = bytes.as_chunks::<ROW>().0;
+            let mut digests = HashMap::with_capacity(rows.len());
+            digests.extend(rows.iter().filter_map(|row| Some((*row.first_chunk()?, Digest(*row.last_chunk()?)))));
+            digests
         });
-        Self { store: store.clone(), name, digests, hits: std::sync::OnceLock::new() }
+        Self { store: store.clone(), name, digests, identities: Vec::new(), hits: 0 }
     }
 
     pub(super) fn is_new(&self) -> bool {
         self.digests.is_none()
     }
 
-    pub(super) fn fill(&self, entries: &[Entry]) {
-        let Some(digests) = &self.digests else { return };
-        let known = files(entries).filter_map(|entry| entry.digest.set(*digests.get(&identity(entry))?).ok());
-        _ = self.hits.set(known.count());
+    pub(super) fn fill(&mut self, entries: &[Entry]) {
+        let fill = |entry: &Entry| {
+            let identity = entry.is_file().then(|| identity(entry))?;
+            let known = self.digests.as_ref().and_then(|digests| digests.get(&identity));
+            known.into_iter().for_each(|digest| _ = entry.digest.set(*digest));
+            Some(identity)
+        };
+        self.identities = entries.par_iter().with_min_len(1024).map(fill).collect();
+        self.hits = entries.iter().filter(|entry| entry.digest().is_some()).count();
     }
 
+    /// `entries` are those that were filled in.
     pub(super) fn save(&self, entries: &[Entry], scan_start: SystemTime) {
-        let settled = || files(entries).filter(|entry| entry.stat.is_settled(scan_start));
+        // A write in the same clock tick as the read would leave the stat unchanged, so young files are not remembered.
+        let limit = (scan_start - SETTLING).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let settled = || {
+            let files = entries.iter().zip(&self.identities).filter(|(entry, _)| entry.stat.is_older_than(limit));
+            files.filter_map(|(entry, identity)| identity.zip(entry.digest()))
+        };
+        let count = settled().count();
         // Rows of files that have changed since can never match again, so only something new is worth a write.
-        if self.hits.get() == Some(&settled().count()) {
+        if count == self.hits && !self.is_new() {
             return;
         }
-        let mut bytes = Vec::new();
-        for (entry, digest) in settled().filter_map(|entry| Some((entry, entry.digest()?))) {
-            bytes.extend(identity(entry));
-            bytes.extend(digest.0);
+        let mut bytes = Vec::with_capacity(count * ROW);
+        for (identity, digest) in settled() {
+            bytes.extend_from_slice(&identity);
+            bytes.extend_from_slice(&digest.0);
         }
-        _ = self.store.put_bytes(self.name, bytes);
+        _ = self.store.put_bytes(self.name, &bytes);
     }
-}
-
-fn files(entries: &[Entry]) -> impl Iterator<Item = &Entry> {
-    entries.iter().filter(|entry| matches!(entry.kind, Kind::File { .. }))
 }
 
 #[cfg(test)]
@@ -138,11 +158,12 @@ mod tests {
     #[test]
     fn an_edit_that_keeps_size_and_mtime_is_noticed() {
         let unknown = unknown_after(SETTLING * 2, |root| {
-            let before = fs::metadata(root.join("b")).unwrap();
+            let stat = || Stat::of(&rustix::fs::stat(root.join("b")).unwrap());
+            let (before, modified) = (stat(), fs::metadata(root.join("b")).unwrap().modified().unwrap());
             // The injected clock does not move the file system's, which must tick.
-            while Stat::of(&fs::metadata(root.join("b")).unwrap()) == Stat::of(&before) {
+            while stat() == before {
                 fs::write(root.join("b"), "two").unwrap();
-                fs::File::open(root.join("b")).unwrap().set_modified(before.modified().unwrap()).unwrap();
+                fs::File::open(root.join("b")).unwrap().set_modified(modified).unwrap();
             }
         });
         assert_eq!(unknown, ["b"]);

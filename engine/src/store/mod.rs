@@ -1,7 +1,7 @@
 //! The cache on disk, shared between processes.
 //!
 //! Nothing in it is trusted: records carry a checksum, and blobs and trees are checked against their names. Whatever
-//! is missing or damaged is a miss, so any part may be deleted at any time.
+//! is missing or damaged is a miss, so any part may be deleted at any time, and no write waits for the disk.
 
 mod lock;
 mod trim;
@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tempfile::{NamedTempFile, TempDir};
 
 pub use self::lock::Lock;
-pub use self::trim::Trimmed;
+pub use self::trim::{Trimmed, disk_usage};
 use crate::digest::{Digest, Hasher};
 use crate::failure::{At, Failure, blocking};
 use crate::snapshot::{Scan, Selection, Tree};
@@ -92,10 +92,14 @@ impl Store {
     }
 
     pub fn put(&self, name: Digest, record: &impl Serialize) -> Result<(), Failure> {
-        self.put_bytes(name, serde_json::to_vec(record).map_err(Failure::internal)?)
+        self.put_bytes(name, &serde_json::to_vec(record).map_err(Failure::internal)?)
     }
 
-    pub fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
+    pub fn has(&self, name: Digest) -> bool {
+        self.get_bytes(name).is_some()
+    }
+
+    pub(crate) fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
         let mut file = File::open(self.path("records", name)).ok()?;
         let mut bytes = vec![0; usize::try_from(self.mark_used(&file)?).ok().filter(|size| *size < 1 << 30)?];
         file.read_exact(&mut bytes).ok()?;
@@ -103,14 +107,12 @@ impl Store {
         (sum == checksum(name, &bytes).0).then_some(bytes)
     }
 
-    /// Not synced: after a power cut the checksum turns a torn record into a miss.
-    pub fn put_bytes(&self, name: Digest, mut bytes: Vec<u8>) -> Result<(), Failure> {
+    pub(crate) fn put_bytes(&self, name: Digest, bytes: &[u8]) -> Result<(), Failure> {
         if self.read_only {
             return Ok(());
         }
-        bytes.extend(checksum(name, &bytes).0);
         let mut file = self.new_file()?;
-        file.write_all(&bytes).at("write to", &self.root)?;
+        file.write_all(bytes).and_then(|()| file.write_all(&checksum(name, bytes).0)).at("write to", &self.root)?;
         self.persist(file, &self.path("records", name)).map(drop)
     }
 
@@ -146,7 +148,6 @@ impl Store {
         if self.read_only {
             return Ok(file.into_file());
         }
-        file.as_file().sync_data().at("write to", &self.root)?;
         self.persist(file, &self.path("blobs", digest))
     }
 

@@ -9,7 +9,6 @@ use super::{AREAS, Lock, Store};
 
 #[derive(Debug, Default)]
 pub struct Trimmed {
-    pub items: usize,
     pub bytes: u64,
     pub kept_bytes: u64,
 }
@@ -33,7 +32,6 @@ impl Store {
                 continue;
             }
             if self.read_only || self.remove_unused(area, &path) {
-                trimmed.items += usize::from(area != "locks");
                 trimmed.bytes += bytes;
                 trimmed.kept_bytes -= bytes;
             }
@@ -61,7 +59,8 @@ pub(super) fn discard(store: &Store, path: &Path) -> bool {
     crate::snapshot::remove_all(moved.as_deref().unwrap_or(path)).is_ok()
 }
 
-fn disk_usage(path: &Path) -> u64 {
+/// The bytes in the files below `path`.
+pub fn disk_usage(path: &Path) -> u64 {
     match fs::symlink_metadata(path) {
         Ok(metadata) if metadata.is_dir() && metadata.permissions().mode() & 0o500 == 0o500 => {
             fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk_usage(&entry.path())).sum()

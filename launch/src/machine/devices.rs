@@ -5,7 +5,8 @@ use std::path::Path;
 
 use podwright_spec::{GPU, parse_quantity};
 
-use super::{Machine, children, process};
+use super::disk::children;
+use super::{Machine, process};
 use crate::backend::Filter;
 use crate::error::Error;
 use crate::record::Run;

@@ -13,8 +13,9 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, kill_process_group};
 use serde::{Deserialize, Serialize};
 
+use super::disk::{children, write_atomically};
 use super::site::SUPERVISORS;
-use super::{Machine, POLL, children, write_atomically};
+use super::{Machine, POLL};
 use crate::backend::{GRACE, Hope, RankId, RankState, STARTING, Seen};
 use crate::error::Error;
 use crate::internal::SUPERVISE_HERE;

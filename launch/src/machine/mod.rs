@@ -8,15 +8,16 @@
 
 mod container;
 mod devices;
+mod disk;
 mod keeper;
 mod network;
 mod process;
 mod site;
+mod sweep;
 
-use std::collections::HashSet;
 use std::fs::{self, File};
-use std::io::{Read, Seek, SeekFrom, Write};
-use std::path::{Path, PathBuf};
+use std::io::{Read, Seek, SeekFrom};
+use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,6 +27,7 @@ use podwright_spec::Backend as Place;
 use tokio_util::sync::CancellationToken;
 
 pub use self::container::Engine;
+use self::disk::{children, create_atomically, remove_all, write_atomically};
 pub(crate) use self::keeper::keep;
 use crate::backend::{Backend, Filter, RankId, Site};
 use crate::error::Error;
@@ -59,7 +61,8 @@ impl Machine {
         self.state.join("outputs")
     }
 
-    fn run_folder(&self, name: &str) -> PathBuf {
+    /// Holds all that removing the run would free.
+    pub fn run_folder(&self, name: &str) -> PathBuf {
         self.state.join("runs").join(name)
     }
 
@@ -102,96 +105,6 @@ impl Machine {
             filter.job.is_none_or(|job| job == (&run.workflow, &run.job)) && filter.key.is_none_or(|key| key == run.key)
         };
         records.filter(|record| is_wanted(&record.run)).collect()
-    }
-
-    /// The bytes that removing the run would free.
-    pub fn disk_usage(&self, run: &Run) -> u64 {
-        fn usage(path: &Path) -> u64 {
-            match fs::symlink_metadata(path) {
-                Ok(metadata) if metadata.is_dir() => children(path).map(|(_, child)| usage(&child)).sum(),
-                other => other.map_or(0, |metadata| metadata.len()),
-            }
-        }
-        usage(&self.run_folder(&run.name))
-    }
-
-    /// Removes the files that no run names, and their output folders if those are empty or `outputs` is set.
-    /// Returns the number of such output folders that were kept.
-    pub fn sweep(&self, outputs: bool) -> usize {
-        let records = self.records(Filter::default());
-        if records.len() != children(&self.state.join("runs")).filter(|(name, _)| names::is_name(name)).count() {
-            // A record that cannot be read may name anything.
-            return 0;
-        }
-        let mut named: HashSet<&String> = HashSet::new();
-        for Record { run, .. } in &records {
-            named.extend(run.gang.inputs.values().chain([&run.output]));
-            named.extend(run.gang.shapes.iter().filter_map(|shape| Some(&shape.files.as_ref()?.id)));
-        }
-        // A launch lays its files out just before it claims its run.
-        let is_old = |path: &Path| {
-            path.metadata()
-                .and_then(|metadata| metadata.modified())
-                .is_ok_and(|at| at.elapsed().is_ok_and(|age| age.as_secs() > 3600))
-        };
-        let leftovers = children(&self.state.join("files"))
-            .chain(children(&self.state.join("runs")).filter(|(name, _)| !names::is_name(name)));
-        leftovers
-            .filter(|(name, path)| !named.contains(name) && is_old(path))
-            .for_each(|(_, path)| _ = remove_all(&path));
-        let orphans = children(&self.outputs()).filter(|(name, _)| !named.contains(name));
-        // An output folder is made after its record, so one whose run was claimed a moment ago is caught here.
-        let orphans: Vec<(String, PathBuf)> = orphans.collect();
-        let claimed: HashSet<String> =
-            self.records(Filter::default()).iter().map(|record| record.run.output.clone()).collect();
-        let remove = |path: &PathBuf| if outputs { remove_all(path) } else { fs::remove_dir(path) };
-        orphans.iter().filter(|(name, path)| !claimed.contains(name) && remove(path).is_err()).count()
-    }
-}
-
-fn children(folder: &Path) -> impl Iterator<Item = (String, PathBuf)> + use<> {
-    fs::read_dir(folder)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| (entry.file_name().to_string_lossy().into_owned(), entry.path()))
-}
-
-/// Also removes folders that a rank made read-only.
-fn remove_all(folder: &Path) -> std::io::Result<()> {
-    fn open_up(folder: &Path) {
-        if folder.symlink_metadata().is_ok_and(|metadata| metadata.is_dir()) {
-            _ = fs::set_permissions(folder, std::os::unix::fs::PermissionsExt::from_mode(0o700));
-            children(folder).for_each(|(_, child)| open_up(&child));
-        }
-    }
-    fs::remove_dir_all(folder).or_else(|_| {
-        open_up(folder);
-        fs::remove_dir_all(folder)
-    })
-}
-
-fn write_atomically(path: &Path, bytes: &[u8]) -> Result<(), Error> {
-    let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-        file.write_all(bytes)?;
-        file.as_file().sync_data()?;
-        file.persist(path).map(drop).map_err(|failed| failed.error)
-    };
-    write().map_err(Error::io("write", path))
-}
-
-/// Makes a folder appear with all that `fill` puts in it, or not at all. `None` if it is there already.
-fn create_atomically<T>(path: &Path, fill: impl FnOnce(&Path) -> Result<T, Error>) -> Result<Option<T>, Error> {
-    let parent = path.parent().unwrap_or(path);
-    let draft = fs::create_dir_all(parent)
-        .and_then(|()| tempfile::TempDir::new_in(parent))
-        .map_err(Error::io("write to", parent))?;
-    let value = fill(draft.path())?;
-    match fs::rename(draft.path(), path) {
-        Ok(()) => Ok(Some((draft.keep(), value).1)),
-        Err(_) if path.exists() => Ok(None),
-        Err(error) => Err(Error::io("create", path)(error)),
     }
 }
 

@@ -8,8 +8,9 @@ use std::path::Path;
 use podwright_spec::{Backend as Place, Framework, Settings};
 use serde::{Deserialize, Serialize};
 
+use super::disk::create_atomically;
 use super::keeper::Task;
-use super::{Machine, container, create_atomically, devices};
+use super::{Machine, container, devices};
 use crate::backend::RankId;
 use crate::error::Error;
 use crate::framework::{self, Addresses, mpi};

@@ -8,9 +8,10 @@ use async_trait::async_trait;
 use podwright_spec::Backend as Place;
 use tokio_util::sync::CancellationToken;
 
+use super::disk::{create_atomically, write_atomically};
 use super::keeper::{self, RankFolder};
 use super::network::Network;
-use super::{Machine, POLL, container, create_atomically, process, write_atomically};
+use super::{Machine, POLL, container, process};
 use crate::backend::{RankId, Seen, Site};
 use crate::error::Error;
 use crate::internal::KEEP;

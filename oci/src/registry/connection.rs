@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use url::{Host, Url};
 
 use super::Settings;
@@ -79,7 +79,7 @@ impl Settings {
 
 impl Connections {
     pub(super) fn client(&self, settings: &Settings, url: &Url) -> Result<reqwest::Client, Error> {
-        let mut clients = self.0.lock().unwrap_or_else(|poison| poison.into_inner());
+        let mut clients = self.0.lock();
         if let Some(client) = clients.get(&url.origin()) {
             return Ok(client.clone());
         }

@@ -9,14 +9,18 @@ mod connection;
 mod credentials;
 mod pull;
 mod push;
+mod reply;
 mod request;
+mod retry;
 
 use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use self::pull::{BlobStream, checked_stream};
 pub use self::push::{Uploaded, file_stream};
+use parking_lot::Mutex;
+
 use crate::reference::Repository;
 
 #[derive(Clone)]
@@ -63,7 +67,7 @@ impl Client {
     }
 
     fn remote(&self, repository: &Repository, pushes: bool) -> Remote {
-        let mut sessions = self.0.sessions.lock().unwrap_or_else(|poison| poison.into_inner());
+        let mut sessions = self.0.sessions.lock();
         let session = sessions
             .entry((repository.clone(), pushes))
             .or_insert_with(|| Arc::new(auth::Session::new(repository, pushes)));

@@ -7,7 +7,9 @@ use reqwest::{Method, StatusCode, header};
 use sha2::{Digest as _, Sha256};
 
 use super::Remote;
-use super::request::{Reply, Request, Tries};
+use super::reply::Reply;
+use super::request::Request;
+use super::retry::Tries;
 use crate::digest::Digest;
 use crate::error::{Error, Retry};
 use crate::image::{DOCKER, DOCUMENT_LIMIT, Descriptor, OCI};

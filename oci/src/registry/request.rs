@@ -1,27 +1,23 @@
-//! One request, from finding the scheme through logins and redirects to a typed error; and the rule for trying again.
+//! One request, from finding the scheme through logins and redirects to its reply.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{StreamExt, TryStreamExt};
+use parking_lot::Mutex;
 use reqwest::header::{self, HeaderName, HeaderValue};
 use reqwest::{Method, StatusCode};
-use serde_json::Value;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep_until};
 use url::Url;
 
-use super::connection::{authority, root_cause};
+use super::connection::authority;
+use super::reply::{Reply, broken, stalled};
 use super::{BlobStream, Remote};
-use crate::error::{Error, Retry, excerpt};
+use crate::error::{Error, Retry};
 use crate::reference::DOCKER_HUB;
 
-const MOST_TRIES: u32 = 15;
-const MOST_BRIEF_TRIES: u32 = 4;
-const LONGEST_BACKOFF: Duration = Duration::from_secs(3);
-/// The most that a registry may ask one request to wait, in all.
-const LONGEST_WAIT: Duration = Duration::from_secs(120);
 const MOST_REDIRECTS: usize = 8;
 
 pub(super) type Open<'a> = &'a (dyn Fn() -> BoxFuture<'a, Result<BlobStream, Error>> + Sync);
@@ -54,62 +50,7 @@ impl<'a> Request<'a> {
     }
 }
 
-pub(super) struct Reply {
-    remote: Remote,
-    response: reqwest::Response,
-    /// The method and the URL without its query.
-    what: String,
-    sent: Option<HeaderValue>,
-    is_secret: bool,
-}
-
-/// Counts the tries of one operation.
-#[derive(Default)]
-pub(super) struct Tries {
-    all: u32,
-    brief: u32,
-    waited: Duration,
-}
-
-impl Tries {
-    /// Waits before the next try, or gives the error back if there is to be none.
-    pub(super) async fn wait(&mut self, remote: &Remote, mut error: Error) -> Result<(), Error> {
-        self.all += 1;
-        self.brief += u32::from(error.retry == Retry::Briefly);
-        let backoff =
-            (Duration::from_millis(12) * (1 << self.all)).min(LONGEST_BACKOFF).mul_f64(0.75 + fastrand::f64() / 2.0);
-        let pause = match error.retry {
-            Retry::Never => return Err(error),
-            Retry::After(asked) => asked.max(backoff),
-            Retry::Briefly => backoff * 4,
-            Retry::Patiently => backoff,
-        };
-        self.waited = self.waited.saturating_add(pause);
-        if self.all == MOST_TRIES || self.brief == MOST_BRIEF_TRIES || self.waited > LONGEST_WAIT {
-            error.message += &format!(" (tries: {})", self.all);
-            return Err(error.retry(Retry::Never));
-        }
-        (remote.client.settings.trace)(format!("{error}; trying again in {pause:.1?}"));
-        sleep(pause).await;
-        Ok(())
-    }
-}
-
 impl Remote {
-    pub(super) async fn retrying<T, F: Future<Output = Result<T, Error>>>(
-        &self,
-        operation: impl Fn() -> F,
-    ) -> Result<T, Error> {
-        let mut tries = Tries::default();
-        loop {
-            // Nested whole, these futures overflow a thread's stack, so each level is boxed.
-            match Box::pin(operation()).await {
-                Ok(value) => return Ok(value),
-                Err(error) => tries.wait(self, error).await?,
-            }
-        }
-    }
-
     fn root_on(&self, scheme: &str) -> Result<Url, Error> {
         let host = if self.repository().host == DOCKER_HUB { "registry-1.docker.io" } else { &self.repository().host };
         Url::parse(&format!("{scheme}://{host}/"))
@@ -224,7 +165,7 @@ impl Remote {
 
         // An upload may take hours, so it is the time without progress that is limited.
         let watch = Arc::new(Mutex::new((Instant::now() + settings.timeout, None::<Error>)));
-        let state = || watch.lock().unwrap_or_else(|poison| poison.into_inner()).clone();
+        let state = || watch.lock().clone();
         builder = match &request.payload {
             Payload::None if request.method == Method::POST => builder.header(header::CONTENT_LENGTH, 0),
             Payload::None => builder,
@@ -235,8 +176,7 @@ impl Remote {
                     left = left.saturating_sub(chunk.as_ref().map_or(0, |chunk| chunk.len() as u64));
                     // After the last byte, a registry may read the whole blob again.
                     let checking = Duration::from_secs(if left == 0 { size >> 24 } else { 0 });
-                    *watch.lock().unwrap_or_else(|poison| poison.into_inner()) =
-                        (Instant::now() + patience + checking, chunk.clone().err());
+                    *watch.lock() = (Instant::now() + patience + checking, chunk.clone().err());
                 };
                 let body = open().await?;
                 note(&Ok(Bytes::new()));
@@ -256,101 +196,5 @@ impl Remote {
         let response = result.map_err(|error| state().1.unwrap_or_else(|| broken(&what, url, &error)))?;
         (settings.trace)(format!("{what}: {} in {:.0?}", response.status().as_u16(), started.elapsed()));
         Ok(Reply { remote: self.clone(), response, what, sent, is_secret: request.is_secret })
-    }
-}
-
-fn stalled(what: &str, after: Duration) -> Error {
-    let hint = "check the network; PODWRIGHT_REGISTRY_TIMEOUT allows longer";
-    Error::new(format!("{what}: timed out after {after:?} without progress"), hint).retry(Retry::Briefly)
-}
-
-fn broken(what: &str, url: &Url, error: &reqwest::Error) -> Error {
-    let (cause, host) = (root_cause(error), authority(url));
-    let (hint, retry) = if cause.contains("certificate") {
-        (
-            format!("to trust its CA, name it in PODWRIGHT_CA_FILE or put it in ~/.config/containers/certs.d/{host}/"),
-            Retry::Never,
-        )
-    } else if cause.contains("corrupt message") {
-        (format!("if it speaks only plain HTTP, set PODWRIGHT_INSECURE_REGISTRIES={host}"), Retry::Briefly)
-    } else {
-        (
-            format!("check that {host} is up and can be reached"),
-            if error.is_connect() { Retry::Briefly } else { Retry::Patiently },
-        )
-    };
-    Error::new(format!("{what}: {cause}"), hint).retry(retry)
-}
-
-impl Reply {
-    pub(super) fn status(&self) -> StatusCode {
-        self.response.status()
-    }
-
-    pub(super) fn header(&self, name: &str) -> Option<&str> {
-        self.response.headers().get(name)?.to_str().ok()
-    }
-
-    pub(super) fn location(&self) -> Result<Url, Error> {
-        let missing = || Error::new(format!("{}: the reply has no Location", self.what), "check the registry's proxy");
-        self.remote.follow(self.response.url(), self.header("location").ok_or_else(missing)?)
-    }
-
-    pub(super) async fn chunk(&mut self) -> Result<Option<Bytes>, Error> {
-        let patience = self.remote.client.settings.timeout;
-        let chunk = timeout(patience, self.response.chunk()).await.map_err(|_| stalled(&self.what, patience))?;
-        chunk.map_err(|error| broken(&self.what, self.response.url(), &error))
-    }
-
-    pub(super) async fn bytes(mut self, limit: u64) -> Result<Vec<u8>, Error> {
-        // Also bounds a reply that trickles.
-        let (what, patience) = (self.what.clone(), self.remote.client.settings.timeout * 5);
-        let read = async {
-            let mut bytes = Vec::new();
-            while let Some(chunk) = self.chunk().await? {
-                if (bytes.len() + chunk.len()) as u64 > limit {
-                    let message = format!("{what}: the reply passes the limit of {} MiB", limit >> 20);
-                    return Err(Error::new(message, "check that this is a container registry"));
-                }
-                bytes.extend_from_slice(&chunk);
-            }
-            Ok(bytes)
-        };
-        timeout(patience, read).await.unwrap_or_else(|_| Err(stalled(&what, patience)))
-    }
-
-    pub(super) async fn into_error(self) -> Error {
-        let (status, what, remote, sent) = (self.status(), self.what.clone(), self.remote.clone(), self.sent.clone());
-        let asked = self.header("retry-after").and_then(|seconds| seconds.trim().parse().ok()).map(Duration::from_secs);
-        let body = if self.is_secret { Vec::new() } else { Box::pin(self.bytes(1 << 20)).await.unwrap_or_default() };
-        // A proxy's HTML says nothing that the status does not.
-        let fault = serde_json::from_slice::<Value>(&body)
-            .unwrap_or_default()
-            .pointer("/errors/0")
-            .cloned()
-            .unwrap_or_default();
-        let [code, text] = ["code", "message"]
-            .map(|key| excerpt(&remote.session.redact(fault[key].as_str().unwrap_or(""), sent.as_ref())));
-        let detail = if code.is_empty() { status.to_string() } else { format!("{status}, {code}: {text}") };
-        let (hint, retry) = match (status.as_u16(), code.as_str()) {
-            (401 | 403, _) => return remote.session.refusal(&detail),
-            (429, _) => (
-                "the registry is limiting requests: log in, or try later",
-                asked.map_or(Retry::Patiently, Retry::After),
-            ),
-            (408 | 499 | 500 | 502..=504 | 522, _) => {
-                ("the registry is in trouble: try later", asked.map_or(Retry::Patiently, Retry::After))
-            }
-            (_, "BLOB_UPLOAD_UNKNOWN" | "BLOB_UPLOAD_INVALID" | "DIGEST_INVALID") | (416, _) => {
-                ("try again", Retry::Briefly)
-            }
-            (_, "NAME_UNKNOWN") => {
-                ("check the name; some registries, such as ECR, need the repository created first", Retry::Never)
-            }
-            (413, _) => ("the registry or its proxy limits the size of uploads", Retry::Never),
-            _ => ("check the name and the registry's settings", Retry::Never),
-        };
-        let wait = asked.map(|asked| format!("; it asks to wait {}s", asked.as_secs())).unwrap_or_default();
-        Error::new(format!("{what}: {detail}{wait}"), hint).retry(retry)
     }
 }

@@ -9,7 +9,10 @@ use self::pod::Start;
 use self::write::{Map, Out};
 use crate::model::Framework;
 use crate::problem::{Problem, Problems, Source};
+use crate::values::tidy_name;
 use crate::yaml::{self, Entry, Node};
+
+const UNNAMED: &str = "imported";
 
 pub struct Imported {
     pub workflow: String,
@@ -62,7 +65,7 @@ pub fn import_kubeflow(source: &Source) -> Result<Imported, Problems> {
 }
 
 fn read_metadata(node: Option<&Node>, cluster: &mut Map, notes: &mut Notes) -> String {
-    let Some(node) = node else { return "imported".to_owned() };
+    let Some(node) = node else { return UNNAMED.to_owned() };
     let mut metadata = Manifest::new(node);
     metadata.skip(&["uid", "resourceVersion", "creationTimestamp", "generation", "managedFields"]);
     let (name, prefix) = (metadata.text("name"), metadata.text("generateName"));
@@ -79,13 +82,7 @@ fn read_metadata(node: Option<&Node>, cluster: &mut Map, notes: &mut Notes) -> S
         }
     }
     metadata.finish(notes);
-    tidy_name(name.or(prefix).unwrap_or(""))
-}
-
-fn tidy_name(text: &str) -> String {
-    let tidy = |c: char| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' };
-    let name: String = text.chars().take(60).map(tidy).collect();
-    Some(name.trim_matches('-')).filter(|name| !name.is_empty()).unwrap_or("imported").to_owned()
+    name.or(prefix).and_then(tidy_name).unwrap_or_else(|| UNNAMED.to_owned())
 }
 
 struct Conversion<'a> {
@@ -125,7 +122,7 @@ impl Conversion<'_> {
         entries.sort_by_key(|entry| !matches!(&*entry.key.to_lowercase(), "master" | "chief" | "launcher"));
         let mut roles = Map::default();
         for entry in entries {
-            let kind = match tidy_name(&entry.key) {
+            let kind = match tidy_name(&entry.key).unwrap_or_else(|| UNNAMED.to_owned()) {
                 kind if kind == "master" && self.framework == Framework::Tensorflow => "chief".to_owned(),
                 kind => kind,
             };

@@ -6,12 +6,10 @@ mod files;
 mod nix;
 mod own_program;
 mod python;
-mod requirements;
 mod script;
 mod share;
 mod sources;
 mod tool;
-mod uv_lock;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,7 +20,7 @@ use podwright_spec::{Builder, Workspace};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::own_program::add_own_program;
-pub(crate) use self::requirements::package_name;
+pub(crate) use self::python::package_name;
 use crate::context::Context;
 use crate::image::Base;
 

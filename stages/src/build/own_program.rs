@@ -69,12 +69,8 @@ impl Stage for OwnProgram {
     async fn observe(&self, key: &mut Key) -> Result<Self::Facts, Failure> {
         let context = Arc::clone(&self.0);
         let scan = move || {
-            let scan = |(inner, path): (PathBuf, PathBuf)| {
-                Ok((
-                    inner,
-                    Tree::scan(&context.store, &Selection::only(path.parent().unwrap_or(&path), path.file_name()))?,
-                ))
-            };
+            let scan =
+                |(inner, path): (PathBuf, PathBuf)| Ok((inner, Tree::scan(&context.store, &Selection::file(&path))?));
             files(&context.request.program)?.into_iter().map(scan).collect()
         };
         let files: Self::Facts = blocking(scan).await?;

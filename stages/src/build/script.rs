@@ -23,7 +23,7 @@ pub(super) struct Facts {
 fn program_digest(site: &Site, program: &str) -> Result<Option<Digest>, Failure> {
     let Some(path) = tool::which(site, program) else { return Ok(None) };
     let path = path.canonicalize().at("read", &path)?;
-    let tree = Tree::scan(&site.context.store, &Selection::only(path.parent().unwrap_or(&path), path.file_name()))?;
+    let tree = Tree::scan(&site.context.store, &Selection::file(&path))?;
     Ok(tree.entries().first().and_then(|entry| entry.digest()))
 }
 

@@ -16,7 +16,8 @@ use podwright_oci::{
 use serde::{Deserialize, Serialize};
 
 use super::{Part, Piece};
-use crate::context::{Context, Explain};
+use crate::context::Context;
+use crate::explain::Explain;
 use crate::image::{Blobs, Placement, Recipe, blocking_reader};
 
 const ANNOTATION: &str = "io.podwright.build.v1";

@@ -7,7 +7,7 @@ use podwright_engine::{Digest, Entry, Failure, Folder, Hasher, Key, Kind, Layout
 
 use super::cached::Site;
 use super::files;
-use crate::context::some_of;
+use crate::explain::some_of;
 
 /// Cargo's search for a workspace stops below a folder of this name, so a cache inside a project does no harm.
 const COPY: &str = "target/package/source";
@@ -60,7 +60,7 @@ impl Sources {
             return self.add_folder(site, path, &[]);
         }
         if !self.has(path) {
-            self.add(site, Selection::only(folder, path.file_name()), &[])?;
+            self.add(site, Selection::file(path), &[])?;
         }
         match path.read_link() {
             Ok(target) if target.is_relative() => {

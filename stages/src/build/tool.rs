@@ -13,7 +13,6 @@ use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
 use super::cached::Site;
-use crate::context::locked;
 
 /// A name that ends in `_` stands for all that begin with it.
 const PASSED: &str = "PATH HOME USER TMPDIR XDG_CACHE_HOME XDG_CONFIG_HOME SSH_AUTH_SOCK NETRC \
@@ -129,14 +128,14 @@ impl<'a> Tool<'a> {
         })?;
         let group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
         let (out, errors) = (child.stdout.take(), child.stderr.take());
-        let (mut output, said) = (String::new(), std::sync::Mutex::new(VecDeque::new()));
+        let (mut output, said) = (String::new(), parking_lot::Mutex::new(VecDeque::new()));
         let hidden = self.hidden_values();
         let show = |line: String| {
             let line = hidden.iter().fold(without_logins(&line), |line, value| line.replace(value, "[hidden]"));
             let line =
                 self.shown_as.as_ref().map_or_else(|| line.clone(), |(copy, original)| line.replace(copy, original));
             self.site.context.request.reporter.builder_said(&self.site.id, &line);
-            let mut said = locked(&said);
+            let mut said = said.lock();
             let excess = said.len().saturating_sub(LINES_KEPT - 1);
             said.drain(..excess);
             said.push_back(line);
@@ -158,7 +157,7 @@ impl<'a> Tool<'a> {
             status
         };
         let (status, ()) = tokio::join!(exit, read);
-        let said = Vec::from(std::mem::take(&mut *locked(&said))).join("\n");
+        let said = Vec::from(std::mem::take(&mut *said.lock())).join("\n");
         match status.at("wait for", Path::new(&self.name))? {
             status if status.success() => Ok(if keep_output { output } else { said }),
             status => Err(Failure::new(

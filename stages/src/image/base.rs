@@ -15,7 +15,8 @@ use podwright_spec::parse_quantity;
 use serde::{Deserialize, Serialize};
 
 use super::{blob_name, blocking_reader};
-use crate::context::{Context, Explain};
+use crate::context::Context;
+use crate::explain::Explain;
 
 /// The most that is downloaded only for a check.
 const CHECK_LIMIT: f64 = (2u64 << 30) as f64;
@@ -119,8 +120,7 @@ impl Base {
     pub(super) async fn contents(&self, context: &Context, needed: bool) -> Result<Option<Arc<Contents>>, Failure> {
         let name = |layer: &Descriptor| Hasher::default().field("layer contents 1").field(layer.digest.0).finish();
         let layers = || self.image.layers().iter().filter(|layer| !layer.is_foreign());
-        let unread: u64 =
-            layers().filter(|layer| context.store.get_bytes(name(layer)).is_none()).map(|layer| layer.size).sum();
+        let unread: u64 = layers().filter(|layer| !context.store.has(name(layer))).map(|layer| layer.size).sum();
         let limit = context.variable(LIMIT_VARIABLE).and_then(parse_quantity).unwrap_or(CHECK_LIMIT);
         if !needed && self.remote().is_some() && unread as f64 > limit {
             return Ok(None);

@@ -10,7 +10,8 @@ use podwright_oci::{Contents, Executable};
 use super::base::{Base, glibc};
 use super::placement::Placement;
 use crate::build::{Piece, package_name};
-use crate::context::{Context, some_of};
+use crate::context::Context;
+use crate::explain::some_of;
 
 /// The warnings, and whether everything could be checked.
 pub(super) async fn check(

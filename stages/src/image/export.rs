@@ -1,14 +1,16 @@
 //! Writes images to the folder that `--oci-layout` names.
 
 use std::path::PathBuf;
-use std::sync::Mutex;
 
+use parking_lot::Mutex;
 use podwright_engine::{Failure, blocking};
 use podwright_oci::{Digest, ImageLayout};
 
 use super::patch::Patched;
 use super::{Blobs, blocking_reader, content_tag};
-use crate::context::{Context, Explain, Once, locked};
+use crate::context::Context;
+use crate::explain::Explain;
+use crate::once::Once;
 
 pub(crate) struct Exporter {
     layout: ImageLayout,
@@ -33,7 +35,7 @@ impl Exporter {
                 self.blobs.get(layer.digest, write).await?;
             }
         }
-        let mut images = locked(&self.images);
+        let mut images = self.images.lock();
         images.push(patched.image.digest());
         self.layout
             .add(&patched.image, &content_tag(&patched.image), &context.request.workflow.name, &images)

@@ -24,6 +24,17 @@ pub(crate) enum Tier {
     Top,
 }
 
+/// A layer's tier, and its number within that.
+pub(super) type Bucket = (Tier, u64);
+
+/// A file, a link or an empty folder.
+struct Leaf<'a> {
+    position: usize,
+    entry: &'a Entry,
+    /// What changes together stays together: a package's files, or those of one folder.
+    unit: &'a [u8],
+}
+
 /// More buckets make an edit smaller, and each costs the registry a request in every build.
 fn bucket_count(weight: u64) -> u64 {
     match weight >> 10 {
@@ -45,13 +56,11 @@ fn folder(entry: &Entry) -> &[u8] {
 
 /// Positions in `entries`, layer by layer. Of the folders only the empty ones are listed; files bring theirs along.
 /// Each step of `coarseness` halves the number of layers.
-pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> Vec<(Tier, Vec<usize>)> {
+pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> BTreeMap<Bucket, Vec<usize>> {
     let is_leaf = |(position, entry): &(usize, &Entry)| {
         entry.kind != Kind::Folder || entries.get(position + 1).is_none_or(|next| folder(next) != path(entry))
     };
-    let leaves: Vec<(usize, &Entry)> = entries.iter().enumerate().filter(is_leaf).collect();
     let is_large = |entry: &Entry| !are_packages && coarseness < COARSEST && entry.size() >= LARGE_FILE;
-    // What changes together stays together: a package's files, or those of one folder.
     let unit = |entry| {
         if are_packages {
             path(entry).split(|byte| *byte == b'/' || *byte == b'-').next().unwrap_or_default()
@@ -59,34 +68,39 @@ pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> V
             folder(entry)
         }
     };
+    let leaf = |(position, entry)| Leaf { position, entry, unit: unit(entry) };
+    let leaves: Vec<Leaf> = entries.iter().enumerate().filter(is_leaf).map(leaf).collect();
 
-    let mut weights: HashMap<&[u8], u64> = HashMap::new();
-    for (_, entry) in leaves.iter().filter(|(_, entry)| !is_large(entry)) {
-        *weights.entry(unit(entry)).or_default() += entry.size() + ENTRY_WEIGHT;
+    // Neighbours mostly share their unit, so the work is done once for each run of them.
+    let runs = || leaves.chunk_by(|a, b| a.unit == b.unit).map(|run| (run[0].unit, run));
+    let mut weights: HashMap<&[u8], u64> = HashMap::with_capacity(leaves.len() / 4);
+    for (unit, run) in runs() {
+        let small = run.iter().filter(|leaf| !is_large(leaf.entry));
+        *weights.entry(unit).or_default() += small.map(|leaf| leaf.entry.size() + ENTRY_WEIGHT).sum::<u64>();
     }
     let total: u64 = weights.values().sum();
     let buckets = (bucket_count(total) >> (coarseness + u32::from(are_packages))).max(1);
-    // A heavy folder is spread over twice as many buckets each time it doubles, so growing moves few layers at once.
-    let spread =
-        |weight: u64| if are_packages { 1 } else { weight.div_ceil((total / buckets / 4).max(1)).next_power_of_two() };
-    let units: HashMap<&[u8], (u64, u64)> =
-        weights.into_iter().map(|(unit, weight)| (unit, (Digest::of(unit).prefix(), spread(weight)))).collect();
 
-    let mut groups: BTreeMap<(Tier, u64), Vec<usize>> = BTreeMap::new();
-    for (position, entry) in leaves {
-        let own_hash = || Digest::of(path(entry)).prefix();
-        let place = match units.get(unit(entry)).copied().unwrap_or((0, 1)) {
-            _ if is_large(entry) => (Tier::LargeFiles, own_hash() % (LARGE_FILE_LAYERS >> coarseness).max(1)),
-            (hash, _) if are_packages => (Tier::Packages, hash % buckets),
-            _ if buckets == 1 => (Tier::Top, 0),
-            (_, 1) if unit(entry).is_empty() => (Tier::Top, 0),
-            (hash, 1) => (Tier::Source, hash % buckets),
-            (hash, spread) => (Tier::Source, hash.wrapping_add(own_hash() % spread) % buckets),
-        };
-        groups.entry(place).or_default().push(position);
+    let mut groups: BTreeMap<Bucket, Vec<usize>> = BTreeMap::new();
+    for (unit, run) in runs() {
+        let hash = Digest::of(unit).prefix();
+        // A heavy folder is spread over twice as many buckets each time it doubles, so growing moves few layers at once.
+        let spread = weights[unit].div_ceil((total / buckets / 4).max(1)).next_power_of_two();
+        for Leaf { position, entry, .. } in run {
+            let own_hash = || Digest::of(path(entry)).prefix();
+            let place = match spread {
+                _ if is_large(entry) => (Tier::LargeFiles, own_hash() % (LARGE_FILE_LAYERS >> coarseness).max(1)),
+                _ if are_packages => (Tier::Packages, hash % buckets),
+                _ if buckets == 1 => (Tier::Top, 0),
+                1 if unit.is_empty() => (Tier::Top, 0),
+                1 => (Tier::Source, hash % buckets),
+                _ => (Tier::Source, hash.wrapping_add(own_hash() % spread) % buckets),
+            };
+            groups.entry(place).or_default().push(*position);
+        }
     }
     if groups.is_empty() {
-        return vec![(Tier::Top, Vec::new())];
+        groups.insert((Tier::Top, 0), Vec::new());
     }
-    groups.into_iter().map(|((tier, _), members)| (tier, members)).collect()
+    groups
 }

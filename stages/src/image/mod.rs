@@ -4,20 +4,23 @@ mod base;
 mod checks;
 mod export;
 mod grouping;
+mod layer;
 mod pack;
 mod patch;
 mod placement;
 mod push;
 mod resolve;
 mod secrets;
+mod upload;
 
 pub(crate) use base::{Base, System};
 pub(crate) use export::Exporter;
 pub(crate) use pack::{Packer, Recipe, pack_scan};
 pub(crate) use patch::{Patch, Patched};
 pub(crate) use placement::{Placement, refuse_conflicts};
-pub(crate) use push::{Blobs, Push, Uploader, content_tag};
+pub(crate) use push::{Push, content_tag};
 pub(crate) use resolve::{Resolve, look_up};
+pub(crate) use upload::{Blobs, Uploader};
 
 use podwright_oci::BlobStream;
 

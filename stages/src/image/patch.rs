@@ -11,11 +11,12 @@ use tokio::sync::OnceCell;
 
 use super::base::Base;
 use super::grouping::COARSEST;
-use super::pack::{self, Recipe};
+use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
-use super::{Blobs, checks};
+use super::{Blobs, checks, layer};
 use crate::build::{Built, Piece, search_paths};
-use crate::context::{Context, Explain};
+use crate::context::Context;
+use crate::explain::Explain;
 
 const HISTORY_MARK: &str = "podwright: ";
 
@@ -91,7 +92,7 @@ impl Ingredients {
                 );
                 Failure::new(message, "flatten the base, for example with `crane flatten`")
             })?;
-        recipes.sort_by_key(|recipe| recipe.tier);
+        recipes.sort_by_key(|recipe| recipe.bucket.0);
         Ok(recipes)
     }
 }
@@ -174,7 +175,7 @@ impl Stage for Patch {
     type Record = Record;
     type Output = Patched;
     const KIND: &'static str = "patch";
-    const REVISION: u32 = 1 + pack::REVISION;
+    const REVISION: u32 = 1 + layer::REVISION;
 
     async fn observe(&self, key: &mut Key) -> Result<Ingredients, Failure> {
         let ingredients = Ingredients {

@@ -7,7 +7,9 @@ use podwright_engine::{At, Failure, Foreseen, Key, Made, Recall, Selection, Stag
 use podwright_oci::{BaseName, Digest, Documents, Image, ImageLayout, Platform, Reference, select_image};
 
 use super::base::{Base, Source, import_archive};
-use crate::context::{Context, Explain};
+use super::layer;
+use crate::context::Context;
+use crate::explain::Explain;
 
 pub(crate) struct Resolve {
     pub context: Arc<Context>,
@@ -47,8 +49,7 @@ impl Resolve {
     }
 
     async fn hash_archive(&self, path: &Path) -> Result<podwright_engine::Digest, Failure> {
-        let (store, selection) =
-            (self.context.store.clone(), Selection::only(path.parent().unwrap_or(path), path.file_name()));
+        let (store, selection) = (self.context.store.clone(), Selection::file(path));
         blocking(move || Ok(Tree::scan(&store, &selection)?.digest())).await
     }
 
@@ -78,7 +79,8 @@ impl Stage for Resolve {
     type Record = Image;
     type Output = Base;
     const KIND: &'static str = "resolve";
-    const REVISION: u32 = 1;
+    /// An archive's layers are compressed here, and so change with the layers' revision.
+    const REVISION: u32 = 1 + layer::REVISION;
 
     async fn observe(&self, key: &mut Key) -> Result<Found, Failure> {
         let root = &self.context.request.workflow.root;

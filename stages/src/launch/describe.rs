@@ -9,7 +9,8 @@ use podwright_spec::{Backend, Job};
 use serde_json::{Value, json};
 
 use crate::build::{Built, search_paths};
-use crate::context::{Context, Explain};
+use crate::context::Context;
+use crate::explain::Explain;
 use crate::image::{Patched, content_tag};
 
 #[derive(Clone)]

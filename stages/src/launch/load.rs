@@ -9,7 +9,8 @@ use podwright_spec::Backend;
 
 use super::describe::{Wiring, files_id};
 use crate::build::{Built, NIX_STORE, Piece};
-use crate::context::{Context, Explain};
+use crate::context::Context;
+use crate::explain::Explain;
 use crate::image::{Patched, Placement, refuse_conflicts};
 
 /// Returns the container engine, if the backend has one.
@@ -72,7 +73,7 @@ async fn load(context: &Context, engine: &Engine, patched: &Patched, name: &str)
         Some(*below)
     };
     let chains: Vec<Digest> = patched.image.diff_ids().iter().scan(start, chain).collect();
-    let known = chains.iter().take_while(|chain| context.store.get::<()>(**chain).is_some()).count();
+    let known = chains.iter().take_while(|chain| context.store.has(**chain)).count();
     if known == 0 || send(context, engine, patched, name, known).await.is_err() {
         send(context, engine, patched, name, 0).await?;
     }

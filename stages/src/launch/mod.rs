@@ -5,9 +5,10 @@ mod git;
 mod load;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 
+use parking_lot::Mutex;
 use podwright_engine::{Failure, Handle, Key, Made, Recall, Stage, StageKey};
 use podwright_launch::{
     Attendance, Backend, Claim, Filter, LogFilter, Observer, Record, Request, State, attend, claim, reusable,
@@ -16,7 +17,8 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::describe::{RankImage, Wiring, render};
 pub(crate) use self::git::{GitAnswer, ask_git};
-use crate::context::{Context, Explain, locked};
+use crate::context::Context;
+use crate::explain::Explain;
 use crate::request::{Launching, Reporter};
 
 #[derive(Clone)]
@@ -72,7 +74,7 @@ impl Launch {
 
     fn launched(&self, record: Record) -> Launched {
         let run = Arc::clone(&record.run);
-        locked(&self.context.records).insert(run.job.clone(), record);
+        self.context.records.lock().insert(run.job.clone(), record);
         let mut outputs = run.gang.inputs.clone();
         outputs.insert(run.job.clone(), run.output.clone());
         Launched { identity: format!("{} {}", run.name, run.id), outputs }
@@ -157,7 +159,7 @@ impl Stage for Launch {
             (_, State::Succeeded) => "`cache: false`",
             _ => "its last run was cancelled",
         };
-        *locked(&facts.latest) = Some(latest);
+        *facts.latest.lock() = Some(latest);
         Ok(Recall::MissBecause(reason.to_owned()))
     }
 
@@ -170,7 +172,7 @@ impl Stage for Launch {
             Ok::<_, Failure>(())
         };
         outer.cancel.run_until_cancelled(prepare).await.unwrap_or_else(|| Err(Failure::new("interrupted", "")))?;
-        let latest = locked(&facts.latest).take();
+        let latest = facts.latest.lock().take();
         let (mut record, is_own) =
             conduct(backend, &request, latest, self.detach, &outer.reporter, &outer.cancel).await?;
         let mut left = None;

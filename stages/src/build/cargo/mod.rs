@@ -21,7 +21,7 @@ use super::Part;
 use super::cached::{Builder, Certainty, Product, Site};
 use super::sources::Sources;
 use super::tool::Tool;
-use crate::context::some_of;
+use crate::explain::some_of;
 
 const WRAPPER: &str = include_str!("rustc.sh");
 

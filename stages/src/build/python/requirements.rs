@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use podwright_engine::Failure;
 use podwright_spec::Source;
 
-use super::cached::Site;
-use super::sources::Sources;
-use super::tool::without_logins;
+use crate::build::cached::Site;
+use crate::build::sources::Sources;
+use crate::build::tool::without_logins;
 
 /// The one spelling of a package's name.
 pub(crate) fn package_name(name: &str) -> String {

@@ -7,8 +7,8 @@ use std::path::Path;
 use podwright_engine::Failure;
 use toml::{Table, Value};
 
-use super::cached::Site;
-use super::sources::Sources;
+use crate::build::cached::Site;
+use crate::build::sources::Sources;
 
 #[derive(Default)]
 pub(super) struct UvLock {

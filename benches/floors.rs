@@ -59,25 +59,26 @@ async fn execute(store: &Store, count: usize) -> Result<(Duration, usize), Failu
 
 async fn engine() -> Result<(), Box<dyn std::error::Error>> {
     println!("| cached stages | median | spread | each | against 10,000 |\n| ---: | ---: | ---: | ---: | ---: |");
-    let mut first = None;
-    for count in [10_000, 100_000] {
-        let folder = tempfile::tempdir()?;
-        let (store, mut times) = (Store::open(folder.path())?, Vec::new());
-        execute(&store, count).await?;
-        for _ in 0..RUNS {
-            let (time, cached) = execute(&store, count).await?;
+    let (folder, counts) = (tempfile::tempdir()?, [10_000, 100_000]);
+    let store = |count: usize| Store::open(&folder.path().join(count.to_string()));
+    for count in counts {
+        execute(&store(count)?, count).await?;
+    }
+    rustix::fs::sync();
+    // In turn, so that both sizes meet the same moods of the machine.
+    let mut times = [Vec::new(), Vec::new()];
+    for _ in 0..RUNS {
+        for (count, times) in counts.into_iter().zip(&mut times) {
+            let (time, cached) = execute(&store(count)?, count).await?;
             assert_eq!(cached, count);
-            times.push(time);
+            times.push(time.as_secs_f64());
         }
-        times.sort();
-        let (median, spread) = (times[RUNS / 2], times[RUNS - 1] - times[0]);
-        let ratio = median.div_duration_f64(*first.get_or_insert(median));
-        println!(
-            "| {count} | {:.3} s | {:.3} s | {:.1?} | {ratio:.1}× |",
-            median.as_secs_f64(),
-            spread.as_secs_f64(),
-            median / count as u32
-        );
+    }
+    times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));
+    for (count, own) in counts.into_iter().zip(&times) {
+        let (median, spread) = (own[RUNS / 2], own[RUNS - 1] - own[0]);
+        let (each, ratio) = (median * 1e6 / count as f64, median / times[0][RUNS / 2]);
+        println!("| {count} | {median:.3} s | {spread:.3} s | {each:.1} µs | {ratio:.1}× |");
     }
     println!();
     Ok(())

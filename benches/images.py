@@ -9,7 +9,7 @@ from contest import EDIT, FIRST, SLOW, UNCHANGED, Contest
 from measure import FOLDER, RUNS, heading, shell, workspace
 from tools import Buildah, BuildKit, Crane, Podwright, Tool
 
-EDITED_FILES = 20
+CLOSE_RUNS = 20
 OURS, EIGHT = Podwright(), Podwright(roles=8)
 
 
@@ -76,9 +76,10 @@ def main(stack: ExitStack) -> None:
     usual = Contest(workspace(1))
     usual.usual_cases([OURS, EIGHT, *peers])
     walk, requests = floors(usual)
-    # The cases that take long are run only against the peer that was fastest at an edit.
+    # The ratios that are judged rest on more runs, against the one peer that was fastest.
+    for case in (UNCHANGED, FIRST, EDIT):
+        usual.rounds(case, [OURS, EIGHT, usual.fastest_peer(case)], CLOSE_RUNS - RUNS)
     rival = usual.fastest_peer(EDIT)
-    usual.rounds(EDIT, [OURS, EIGHT, rival], EDITED_FILES - RUNS)
     usual.rounds("warming up", [OURS, rival], 1, registry.SLOW_HOST)
     usual.rounds(SLOW, [OURS, rival], host=registry.SLOW_HOST)
     cases = [FIRST, EDIT, UNCHANGED, SLOW]

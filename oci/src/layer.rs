@@ -11,7 +11,8 @@ use crate::gzip::{Blocks, Earlier, Gzip};
 
 /// 2 January 1980: Python's `zipfile` refuses anything before that year, in any time zone.
 const EPOCH: u64 = 315_619_200;
-const HEADER_SIZE: u64 = 512;
+/// The size of a header, and what a file's contents are padded to.
+const RECORD: u64 = 512;
 /// Smaller blocks compress worse, and larger ones make an edit slower.
 const USUAL_BLOCK: u64 = 512 << 10;
 
@@ -75,14 +76,18 @@ impl<W: Write> LayerWriter<W> {
         attributes: Attributes,
         later: u32,
         size: u64,
-        contents: impl Read,
+        mut contents: impl Read,
     ) -> io::Result<()> {
         let mut header = header(EntryType::Regular, attributes, size);
         header.set_mtime(EPOCH + u64::from(later));
-        self.0.append_data(&mut header, path, contents)?;
+        // The builder would pass the contents through a small buffer of its own.
+        self.0.append_data(&mut header, path, io::empty())?;
+        let out = self.0.get_mut();
+        io::copy(&mut contents, out)?;
+        out.write_all(&[0; RECORD as usize][..(size.next_multiple_of(RECORD) - size) as usize])?;
         // A file ends a block by its own name and size alone, so after an edit the later blocks are as they were.
         let lot = u64::from(crc32fast::hash(path.as_os_str().as_encoded_bytes())) % USUAL_BLOCK;
-        if lot < HEADER_SIZE + size { self.0.get_mut().inner.cut() } else { Ok(()) }
+        if lot < RECORD + size { out.inner.cut() } else { Ok(()) }
     }
 
     pub fn link(&mut self, path: &Path, owner: (u32, u32), target: &Path) -> io::Result<()> {
@@ -139,7 +144,9 @@ mod tests {
 
     #[test]
     fn an_edit_changes_one_block_and_an_earlier_layer_changes_no_byte() {
-        let listed = |blocks: &Blocks| serde_json::from_value::<Vec<(u32, usize)>>(serde_json::json!(blocks)).unwrap();
+        let listed = |blocks: &Blocks| {
+            serde_json::from_slice::<Vec<(u128, usize)>>(&serde_json::to_vec(blocks).unwrap()).unwrap()
+        };
         let (_, before, blob) = write(None, None);
         let (layer, after, _) = write(Some(7), Some(Earlier::new(blob, &before)));
         let (before, after) = (listed(&before), listed(&after));

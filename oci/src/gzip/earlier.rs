@@ -1,48 +1,48 @@
-//! Takes blocks from an earlier version of a layer. Unpacking one, to compare it, is far quicker than compressing.
+//! Takes blocks from an earlier version of a layer, which is far quicker than compressing them again.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use flate2::{Decompress, FlushDecompress};
 use serde::{Deserialize, Serialize};
 
 use super::HEADER;
 
-/// A blob's blocks in their order: each one's checksum, and its size when compressed.
-#[derive(Default, Serialize, Deserialize)]
-pub struct Blocks(Vec<(u32, usize)>);
+/// Stands for a block's plain bytes. Its hash resists chance and not design, which is enough here: a layer's checksum
+/// and diff ID come from the true bytes, so one with a wrong block would be refused, never taken for the new files.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Fingerprint(u128);
 
-impl Blocks {
-    pub(super) fn push(&mut self, crc: u32, size: usize) {
-        self.0.push((crc, size));
+impl Fingerprint {
+    pub(super) fn of(block: &[u8]) -> Self {
+        Self(twox_hash::XxHash3_128::oneshot(block))
     }
 }
+
+/// A blob's blocks in their order, each with its size when compressed.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Blocks(pub(super) Vec<(Fingerprint, usize)>);
 
 /// A blob that this same encoder wrote.
 pub struct Earlier {
     blob: File,
-    /// Offsets and sizes, by checksum.
-    places: HashMap<u32, (u64, usize)>,
+    /// Offsets and sizes.
+    places: HashMap<Fingerprint, (u64, usize)>,
 }
 
 impl Earlier {
     pub fn new(blob: File, blocks: &Blocks) -> Self {
-        let place = |end: &mut u64, &(crc, size): &(u32, usize)| {
+        let place = |end: &mut u64, &(fingerprint, size): &(Fingerprint, usize)| {
             *end += size as u64;
-            Some((crc, (*end - size as u64, size)))
+            Some((fingerprint, (*end - size as u64, size)))
         };
         Self { blob, places: blocks.0.iter().scan(HEADER.len() as u64, place).collect() }
     }
 
-    /// The checksum only says where to look: every byte is compared.
-    pub(super) fn find(&self, block: &[u8], crc: u32) -> Option<Vec<u8>> {
-        let &(offset, size) = self.places.get(&crc)?;
-        let (mut compressed, mut plain) = (vec![0; size], Vec::with_capacity(block.len() + 1));
-        self.blob.read_exact_at(&mut compressed, offset).ok()?;
-        let mut decoder = Decompress::new(false);
-        decoder.decompress_vec(&compressed, &mut plain, FlushDecompress::Sync).ok()?;
-        (decoder.total_in() == size as u64 && plain == block).then_some(compressed)
+    pub(super) fn find(&self, fingerprint: Fingerprint) -> Option<Vec<u8>> {
+        let &(offset, size) = self.places.get(&fingerprint)?;
+        let mut compressed = vec![0; size];
+        self.blob.read_exact_at(&mut compressed, offset).ok().map(|()| compressed)
     }
 }
 
@@ -55,15 +55,15 @@ mod tests {
     use crate::gzip::{Gzip, deflate};
 
     #[test]
-    fn only_an_equal_block_is_found_whatever_its_checksum() {
+    fn only_an_equal_block_is_found() {
         let (first, second) = (text(5000), text(7000));
         let mut gzip = Gzip::new(tempfile::tempfile().unwrap(), None).unwrap();
         [&first, &second].iter().try_for_each(|block| gzip.write_all(block).and_then(|()| gzip.cut())).unwrap();
         let (blob, blocks) = gzip.finish().unwrap();
-        let (earlier, crc) = (Earlier::new(blob, &blocks), crc32fast::hash(&second));
+        let stored = serde_json::to_vec(&blocks).unwrap();
+        let earlier = Earlier::new(blob, &serde_json::from_slice(&stored).unwrap());
 
-        assert_eq!(earlier.find(&second, crc), Some(deflate(&second).unwrap()));
-        let altered = [b"L", &second[1..]].concat();
-        assert_eq!([first, altered, text(7001)].map(|block| earlier.find(&block, crc)), [None, None, None]);
+        assert_eq!(earlier.find(Fingerprint::of(&second)), Some(deflate(&second).unwrap()));
+        assert_eq!(earlier.find(Fingerprint::of(&[b"L", &second[1..]].concat())), None);
     }
 }

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::mpsc::{Receiver, sync_channel};
 
 use self::deflate::deflate;
+use self::earlier::Fingerprint;
 pub use self::earlier::{Blocks, Earlier};
 
 const LARGEST_BLOCK: usize = 1 << 20;
@@ -20,14 +21,24 @@ const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
 const LAST_BLOCK: [u8; 2] = [3, 0];
 const MOST_PENDING: usize = 8;
 
-/// A block's checksum and its compressed bytes.
-type Compressed = io::Result<(crc32fast::Hasher, Vec<u8>)>;
+struct Compressed {
+    fingerprint: Fingerprint,
+    crc: crc32fast::Hasher,
+    bytes: Vec<u8>,
+}
+
+fn compress(block: &[u8], earlier: Option<&Earlier>) -> io::Result<Compressed> {
+    let (fingerprint, mut crc) = (Fingerprint::of(block), crc32fast::Hasher::new());
+    crc.update(block);
+    let bytes = earlier.and_then(|earlier| earlier.find(fingerprint)).map_or_else(|| deflate(block), Ok)?;
+    Ok(Compressed { fingerprint, crc, bytes })
+}
 
 pub(crate) struct Gzip<W> {
     out: W,
     earlier: Option<Arc<Earlier>>,
     block: Vec<u8>,
-    pending: VecDeque<Receiver<Compressed>>,
+    pending: VecDeque<Receiver<io::Result<Compressed>>>,
     written: Blocks,
     crc: crc32fast::Hasher,
     size: u64,
@@ -55,12 +66,7 @@ impl<W: Write> Gzip<W> {
         }
         let block = std::mem::replace(&mut self.block, Vec::with_capacity(LARGEST_BLOCK));
         let ((sender, receiver), earlier) = (sync_channel(1), self.earlier.clone());
-        rayon::spawn_fifo(move || {
-            let mut crc = crc32fast::Hasher::new();
-            crc.update(&block);
-            let found = earlier.and_then(|earlier| earlier.find(&block, crc.clone().finalize()));
-            _ = sender.send(found.map_or_else(|| deflate(&block), Ok).map(|bytes| (crc, bytes)));
-        });
+        rayon::spawn_fifo(move || _ = sender.send(compress(&block, earlier.as_deref())));
         self.pending.push_back(receiver);
         self.drain_to((2 * rayon::current_num_threads()).min(MOST_PENDING))
     }
@@ -69,10 +75,10 @@ impl<W: Write> Gzip<W> {
         while self.pending.len() > keep
             && let Some(receiver) = self.pending.pop_front()
         {
-            let (crc, bytes) = receiver.recv().map_err(io::Error::other)??;
+            let Compressed { fingerprint, crc, bytes } = receiver.recv().map_err(io::Error::other)??;
             self.out.write_all(&bytes)?;
             self.crc.combine(&crc);
-            self.written.push(crc.finalize(), bytes.len());
+            self.written.0.push((fingerprint, bytes.len()));
         }
         Ok(())
     }
@@ -119,7 +125,7 @@ mod tests {
         (0..lines).flat_map(|line| format!("line {}\n", line * line % 9973).into_bytes()).collect()
     }
 
-    fn compress(bytes: &[u8], piece: usize) -> Vec<u8> {
+    fn gzip(bytes: &[u8], piece: usize) -> Vec<u8> {
         let mut gzip = Gzip::new(Vec::new(), None).unwrap();
         bytes.chunks(piece).for_each(|piece| gzip.write_all(piece).unwrap());
         gzip.finish().unwrap().0
@@ -130,7 +136,7 @@ mod tests {
         let noise = noise(2 * LARGEST_BLOCK + 1);
         for length in [0, 1, LARGEST_BLOCK - 1, LARGEST_BLOCK, noise.len()] {
             let mut back = Vec::new();
-            flate2::read::GzDecoder::new(&compress(&noise[..length], 70_001)[..]).read_to_end(&mut back).unwrap();
+            flate2::read::GzDecoder::new(&gzip(&noise[..length], 70_001)[..]).read_to_end(&mut back).unwrap();
             assert!(back == noise[..length], "{length}");
         }
     }
@@ -141,7 +147,7 @@ mod tests {
         let mixture = [text(300_000), noise(2 * LARGEST_BLOCK)].concat();
         for piece in [511, LARGEST_BLOCK, usize::MAX] {
             assert_eq!(
-                Digest::of(compress(&mixture, piece)).hex(),
+                Digest::of(gzip(&mixture, piece)).hex(),
                 "76067caa6cc8bcbceba48421baa0ccefbe8ac93c9e1c36603edf4b117fe62a9d"
             );
         }

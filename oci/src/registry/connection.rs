@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use url::{Host, Url};
 
 use super::Settings;
+use super::dns::Resolver;
 use crate::error::Error;
 
 /// One client for each origin, made when first needed: loading the system's certificates is slow.
@@ -88,6 +89,7 @@ impl Connections {
         let mut builder = reqwest::Client::builder()
             .user_agent(concat!("podwright/", env!("CARGO_PKG_VERSION")))
             .redirect(reqwest::redirect::Policy::none())
+            .dns_resolver(Resolver::default())
             .no_proxy();
         if let Some(proxy) = settings.proxy(url)? {
             builder = builder.proxy(proxy);

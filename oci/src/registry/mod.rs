@@ -7,6 +7,7 @@
 mod auth;
 mod connection;
 mod credentials;
+mod dns;
 mod pull;
 mod push;
 mod reply;

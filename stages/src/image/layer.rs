@@ -18,7 +18,7 @@ pub(super) const REVISION: u32 = 2;
 /// Smaller files are read whole.
 const STREAMED_FROM: u64 = 4 << 20;
 /// How much of the small files is read at a time.
-const BATCH: u64 = 1 << 20;
+const BATCH: u64 = 512 << 10;
 
 /// What goes into one layer. Its files may not have been hashed yet.
 pub(super) struct Job<'a> {
@@ -52,10 +52,14 @@ impl Job<'_> {
         hasher.finish()
     }
 
-    /// The members in their order, the small files with their bytes, which are read and checked side by side.
-    fn members_read(&self) -> impl Iterator<Item = Result<(&Entry, Option<Vec<u8>>), Failure>> {
+    /// Visits the members in their order, the small files with their bytes. Those are read and checked side by side,
+    /// a batch ahead.
+    fn each_member(
+        &self,
+        mut visit: impl FnMut(&Entry, Option<Vec<u8>>) -> Result<(), Failure>,
+    ) -> Result<(), Failure> {
         let mut size = 0;
-        let batches = self.members.split_inclusive(move |&member| {
+        let batches = self.members.split_inclusive(|&member| {
             size = if size >= BATCH { 0 } else { size } + self.entries[member].size();
             size >= BATCH
         });
@@ -64,7 +68,15 @@ impl Job<'_> {
             let is_small = matches!(entry.kind, Kind::File { size, .. } if size < STREAMED_FROM);
             Ok((entry, is_small.then(|| entry.read(self.root)).transpose()?))
         };
-        batches.flat_map(move |batch| batch.par_iter().map(read).collect::<Vec<_>>())
+        let mut ready: Vec<Result<_, Failure>> = Vec::new();
+        for batch in batches.chain([&[][..]]) {
+            let current = std::mem::take(&mut ready);
+            rayon::in_place_scope(|scope| {
+                scope.spawn(|_| ready = batch.par_iter().map(read).collect());
+                current.into_iter().try_for_each(|member| member.and_then(|(entry, bytes)| visit(entry, bytes)))
+            })?;
+        }
+        Ok(())
     }
 
     /// Also returns the files that look secret.
@@ -85,8 +97,7 @@ impl Job<'_> {
                 .at("write", out_path)
         };
         add_folders(&mut writer, self.placement.root())?;
-        for member in self.members_read() {
-            let (entry, bytes) = member?;
+        self.each_member(|entry, bytes| {
             if entry.path.iter().any(|name| name.as_encoded_bytes().starts_with(b".wh.")) {
                 let message = format!(
                     "{} cannot ship: in an image, a name that begins with .wh. deletes a file",
@@ -98,7 +109,7 @@ impl Job<'_> {
             add_folders(&mut writer, if entry.kind == Kind::Folder { &path } else { path.parent().unwrap_or(&path) })?;
             // Links in the base can lead two equal files to one path, which a layer may hold only once.
             if self.placement.is_redirected() && !files.insert(path.clone()) {
-                continue;
+                return Ok(());
             }
             match &entry.kind {
                 Kind::Folder => Ok(()),
@@ -123,8 +134,8 @@ impl Job<'_> {
                     }
                 }
             }
-            .at("write", out_path)?;
-        }
+            .at("write", out_path)
+        })?;
         let (layer, blocks, buffer) = writer.finish().at("write", out_path)?;
         buffer.into_inner().map_err(|error| error.into_error()).at("write", out_path)?;
         Ok((layer, blocks, secrets))

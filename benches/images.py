@@ -36,7 +36,7 @@ def floors(contest: Contest) -> tuple[float, float]:
 def target(what: str, figure: float, bound: float, at_least: bool = False, unit: str = "×") -> None:
     is_met = figure >= bound if at_least else figure <= bound
     wanted = f"{'at least' if at_least else 'at most'} {bound}{unit}"
-    print(f"| {what} | {wanted} | {figure:.3g}{unit} | {'met' if is_met else '**missed**'} |")
+    print(f"| {what} | {wanted} | {figure:.2f}{unit} | {'met' if is_met else '**missed**'} |")
 
 
 def judge(usual: Contest, large: Contest, heavy: Contest, floor: float) -> None:

@@ -78,9 +78,9 @@ def late_leader() -> None:
     command = podwright(project, "run", "--rerun", "--set=processes=2", f"--set=base={REGISTRY}/base/torch:1")
     samples = Samples()
     Samples().time(command)
-    for _ in range(RUNS):
+    for _ in range(3):
         samples.time(command)
-    print(f"| torchrun, 1+2+2 processes, rank 0 is 3 s late | podwright | {samples.times()} | |", flush=True)
+    print(f"| torchrun, 1+2+2 processes, rank 0 is 3 s late | podwright | {samples.times()} | 3 runs |", flush=True)
     shell("kubectl delete configmaps -l podwright.io/key --cascade=foreground")
 
 
@@ -91,7 +91,7 @@ def thousand_pods() -> None:
     (project / "objects.json").write_text(json.dumps({"apiVersion": "v1", "kind": "List", "items": objects}))
     ours, kubectl, record = Samples(), Samples(), 0
     clear = "kubectl delete --raw '/api/v1/namespaces/default/{}?labelSelector=podwright.io/run'"
-    for _ in range(RUNS):
+    for _ in range(3):
         began = time.perf_counter()
         process = subprocess.Popen(podwright(project, "run"), stderr=subprocess.PIPE)
         next(line for line in process.stderr or [] if line.endswith(b": 1000 ranks\n"))
@@ -102,7 +102,7 @@ def thousand_pods() -> None:
         kubectl.time(["kubectl", "create", "-f", f"{project}/objects.json"])
         for kind in ("pods", "services", "configmaps"):
             shell(clear.format(kind))
-    note = f"peak {max(ours.memory) // MIB} MiB; a record of {record // 1024} KiB"
+    note = f"3 runs; peak {max(ours.memory) // MIB} MiB; a record of {record // 1024} KiB"
     print(f"| create 1,000 pods | podwright | {ours.times()} | {note} |")
     print(f"| create 1,000 pods | kubectl create | {kubectl.times()} | {kubectl.median / ours.median:.1f}× ours |\n")
 

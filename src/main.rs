@@ -26,6 +26,8 @@ const MISUSED: i32 = 2;
 const INTERRUPTED: i32 = 130;
 /// Unoptimised, a push that reads from another registry needs more than the usual 2 MiB.
 const STACK: usize = 32 << 20;
+/// A walk takes a few frames for each folder of a path, and a path may have 2,000.
+const WALK_STACK: usize = 16 << 20;
 
 fn main() {
     raise_file_limit();
@@ -46,11 +48,7 @@ fn main() {
     });
     let invocation = Invocation::new(arguments.common);
     let mut summary = Summary::default();
-    let runtime = tokio::runtime::Builder::new_multi_thread()
-        .enable_all()
-        .thread_stack_size(STACK)
-        .build()
-        .map_err(|error| Failure::new(format!("cannot start: {error}"), "check `ulimit -a`"));
+    let runtime = start_threads().map_err(|error| Failure::new(format!("cannot start: {error}"), "check `ulimit -a`"));
     let result = match &runtime {
         Ok(runtime) => runtime.block_on(async {
             handle_signals(&invocation.terminal, &invocation.interrupt);
@@ -60,6 +58,11 @@ fn main() {
     };
     // Exits without dropping the runtime, which would wait for work that an interrupt has made pointless.
     std::process::exit(conclude(&invocation, summary, result));
+}
+
+fn start_threads() -> std::io::Result<tokio::runtime::Runtime> {
+    rayon::ThreadPoolBuilder::new().stack_size(WALK_STACK).build_global().map_err(std::io::Error::other)?;
+    tokio::runtime::Builder::new_multi_thread().enable_all().thread_stack_size(STACK).build()
 }
 
 fn conclude(invocation: &Invocation, mut summary: Summary, result: Result<(), Fatal>) -> i32 {

@@ -4,6 +4,7 @@
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
 mod digest;
+mod disk;
 mod execute;
 mod failure;
 mod graph;
@@ -14,10 +15,11 @@ mod stage;
 mod store;
 
 pub use digest::{Digest, Hasher};
+pub use disk::disk_usage;
 pub use execute::{Execution, Outcome, Progress, Report};
 pub use failure::{At, Failure, blocking};
 pub use graph::{Graph, Handle, StageIndex};
 pub use key::{Key, StageKey};
 pub use snapshot::{Entry, Kind, Layout, Rules, Scan, Selection, Tree};
 pub use stage::{Foreseen, Made, Recall, Stage};
-pub use store::{Folder, Lock, Store, Trimmed, disk_usage};
+pub use store::{Folder, Lock, Store, Trimmed};

@@ -44,12 +44,9 @@ pub(super) fn doing(seen: &Seen) -> String {
     }
 }
 
-/// With the limit first, where a cut line keeps it.
-pub(super) fn doing_for_now(seen: &Seen) -> String {
-    match seen.state {
-        RankState::Waiting(Hope::Slim) => format!("giving up after {SLIM_HOPE_WAIT:?} of {}", doing(seen)),
-        _ => doing(seen),
-    }
+/// How long a rank is waited for, where that is not long.
+pub(super) fn patience(seen: &Seen) -> Option<String> {
+    (seen.state == RankState::Waiting(Hope::Slim)).then(|| format!("giving up after {SLIM_HOPE_WAIT:?}"))
 }
 
 impl Live {
@@ -80,7 +77,9 @@ impl Live {
         let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut is_settled = status.phase == Phase::Launched;
         for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt) {
-            groups.entry(doing_for_now(seen)).or_default().push(seen.id.rank);
+            // First, where a cut line keeps it.
+            let limit = patience(seen).map_or_else(String::new, |limit| limit + " of ");
+            groups.entry(limit + &doing(seen)).or_default().push(seen.id.rank);
             is_settled &= matches!(seen.state, RankState::Running | RankState::Succeeded);
         }
         let line = |(what, ranks): (String, Vec<usize>)| match ranks.len() {

@@ -190,10 +190,11 @@ impl Observer for Terminal {
             }
         }
         for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt && status.phase == Phase::Launched) {
-            let what = live::doing_for_now(seen);
+            let what = live::doing(seen);
             let is_notable = matches!(seen.state, RankState::Waiting(_) | RankState::Unreachable) && !seen.is_routine();
             if is_notable && self.is_news(format!("{} {} {what}", run.name, status.attempt)) {
-                self.plain_progress(&format!("{}/{} {what}", run.job, run.gang.label(seen.id.rank)));
+                let limit = live::patience(seen).map_or_else(String::new, |limit| format!(" ({limit})"));
+                self.plain_progress(&format!("{}/{} {what}{limit}", run.job, run.gang.label(seen.id.rank)));
             }
         }
     }

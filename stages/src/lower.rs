@@ -61,7 +61,11 @@ pub async fn execute(request: Request) -> Result<Outcome, Failure> {
         record: context.records.lock().remove(&wiring.job.name),
     });
     let uploaded_bytes = context.uploader.as_ref().map_or(0, |uploader| uploader.uploaded_bytes());
-    Ok(Outcome { jobs: jobs.collect(), stages, uploaded_bytes, objects })
+    let outcome = Outcome { jobs: jobs.collect(), stages, uploaded_bytes, objects };
+    // Freeing a large workspace's entries takes a while, and the caller need not wait for it.
+    let results = (wirings, lowering.builds, lowering.images);
+    tokio::spawn(async move { drop(results) });
+    Ok(outcome)
 }
 
 /// A build, with the base that it is for.

@@ -83,3 +83,16 @@ fn a_link_in_the_base_leads_no_higher_than_the_root() {
         site.describe("{host}/base:1", "dest: /up/code", "").image().added().keys().all(|path| path.starts_with("etc"))
     );
 }
+
+#[test]
+fn folders_nested_past_the_longest_path_are_refused() {
+    let site = Site::new();
+    // Wrapped from the outside, since no call takes the whole path.
+    std::fs::create_dir(site.path("code/d")).unwrap();
+    for _ in 0..2100 {
+        std::fs::create_dir(site.path("code/outer")).unwrap();
+        std::fs::rename(site.path("code/d"), site.path("code/outer/d")).unwrap();
+        std::fs::rename(site.path("code/outer"), site.path("code/d")).unwrap();
+    }
+    site.refusal().says("too long");
+}

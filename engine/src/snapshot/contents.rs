@@ -24,6 +24,10 @@ struct Contents<'a> {
 impl Entry {
     /// Yields exactly `size` bytes. The read that reaches the end checks them, or learns the digest if it was unknown.
     pub fn open(&self, root: &Path) -> Result<impl Read, Failure> {
+        self.contents(root)
+    }
+
+    fn contents(&self, root: &Path) -> Result<Contents<'_>, Failure> {
         let path = root.join(&self.path);
         // If a pipe has taken the file's place, a plain open would wait for ever.
         let file = match File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&path) {
@@ -38,8 +42,15 @@ impl Entry {
     }
 
     pub fn read(&self, root: &Path) -> Result<Vec<u8>, Failure> {
-        let mut bytes = vec![0; self.size() as usize];
-        self.open(root)?.read_exact(&mut bytes).at("read", &self.path)?;
+        let (mut contents, mut bytes) = (self.contents(root)?, Vec::with_capacity(self.size() as usize));
+        if contents.left > 0 {
+            // Straight from the file, which needs no zeroed buffer.
+            let read = (&contents.file).take(contents.left).read_to_end(&mut bytes);
+            contents.accept(read, &bytes)?;
+        }
+        if contents.left > 0 {
+            return Err(changed(&contents.path));
+        }
         Ok(bytes)
     }
 
@@ -69,7 +80,13 @@ impl Contents<'_> {
         if wanted == 0 {
             return Ok(0);
         }
-        let count = match self.file.read(&mut buffer[..wanted]) {
+        let read = self.file.read(&mut buffer[..wanted]);
+        self.accept(read, buffer)
+    }
+
+    /// Takes in what one read put at the start of `buffer`.
+    fn accept(&mut self, read: io::Result<usize>, buffer: &[u8]) -> Result<usize, Failure> {
+        let count = match read {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => 0,
             read => read.at("read", &self.path)?,
         };

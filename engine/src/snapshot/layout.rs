@@ -3,13 +3,13 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
 use super::{Entry, Kind, Selection, Tree};
+use crate::disk::remove_all;
 use crate::failure::{At, Failure};
 use crate::store::Store;
 
@@ -107,16 +107,4 @@ impl Item<'_> {
         };
         fs::set_permissions(path, Permissions::from_mode(if executable { 0o755 } else { 0o644 })).at("create", path)
     }
-}
-
-/// Also removes folders that a builder made read-only.
-pub(crate) fn remove_all(path: &Path) -> io::Result<()> {
-    if !fs::symlink_metadata(path)?.is_dir() {
-        return fs::remove_file(path);
-    }
-    fs::remove_dir_all(path).or_else(|_| {
-        fs::set_permissions(path, Permissions::from_mode(0o700))?;
-        fs::read_dir(path)?.try_for_each(|entry| remove_all(&entry?.path()))?;
-        fs::remove_dir(path)
-    })
 }

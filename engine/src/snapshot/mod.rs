@@ -13,7 +13,6 @@ use std::time::SystemTime;
 use rayon::prelude::*;
 
 pub use self::layout::Layout;
-pub(crate) use self::layout::remove_all;
 use self::stat_cache::{Stat, StatCache};
 use crate::digest::{Digest, Hasher};
 use crate::failure::Failure;

@@ -18,6 +18,8 @@ use super::{Entry, Kind, Selection};
 use crate::failure::{At, Failure};
 
 const ALWAYS_LEFT_OUT: [&str; 2] = [".git", "__pycache__"];
+/// No longer path could be opened. It also bounds the depth, and with that the open folders and the stack.
+const LONGEST_PATH: usize = 4096;
 
 struct Walk<'a> {
     root: &'a Path,
@@ -116,6 +118,9 @@ impl Walk<'_> {
         outer: Option<&Patterns>,
     ) -> Result<Listing, Failure> {
         let unreadable = |path: &Path, error| Failure::io("read", &self.absolute(path), error);
+        if relative.as_os_str().len() > LONGEST_PATH {
+            return Err(unreadable(relative, rustix::io::Errno::NAMETOOLONG.into()));
+        }
         let (open, items) = list(parent, name).map_err(|error| unreadable(relative, error))?;
         let here = open.fd().map_err(|error| unreadable(relative, error.into()))?;
 

@@ -17,7 +17,7 @@ use serde::de::DeserializeOwned;
 use tempfile::{NamedTempFile, TempDir};
 
 pub use self::lock::Lock;
-pub use self::trim::{Trimmed, disk_usage};
+pub use self::trim::Trimmed;
 use crate::digest::{Digest, Hasher};
 use crate::failure::{At, Failure, blocking};
 use crate::snapshot::{Scan, Selection, Tree};
@@ -113,7 +113,7 @@ impl Store {
         }
         let mut file = self.new_file()?;
         file.write_all(bytes).and_then(|()| file.write_all(&checksum(name, bytes).0)).at("write to", &self.root)?;
-        self.persist(file, &self.path("records", name)).map(drop)
+        self.persist(file, &self.path("records", name))
     }
 
     pub(crate) fn forget(&self, name: Digest) {
@@ -134,19 +134,18 @@ impl Store {
         }
     }
 
-    fn persist(&self, file: NamedTempFile, path: &Path) -> Result<File, Failure> {
+    fn persist(&self, file: NamedTempFile, path: &Path) -> Result<(), Failure> {
         // Only damage puts a folder where a file belongs.
         let again = |failed: tempfile::PersistError| {
             _ = fs::remove_dir_all(path);
             failed.file.persist(path)
         };
-        file.persist(path).or_else(again).map_err(|failed| failed.error).at("write", path)
+        file.persist(path).or_else(again).map(drop).map_err(|failed| failed.error).at("write", path)
     }
 
-    /// The open file stays readable even if the blob is trimmed.
-    pub fn put_blob(&self, file: NamedTempFile, digest: Digest) -> Result<File, Failure> {
+    pub fn put_blob(&self, file: NamedTempFile, digest: Digest) -> Result<(), Failure> {
         if self.read_only {
-            return Ok(file.into_file());
+            return Ok(());
         }
         self.persist(file, &self.path("blobs", digest))
     }

@@ -1,11 +1,11 @@
 //! Trims the store, least recently used first. What a running process holds is left alone.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use super::{AREAS, Lock, Store};
+use crate::disk::{disk_usage, remove_all};
 
 #[derive(Debug, Default)]
 pub struct Trimmed {
@@ -56,16 +56,5 @@ pub(super) fn discard(store: &Store, path: &Path) -> bool {
     // With a full disk there is no room to move it to, and room is what is wanted.
     let bin = store.new_folder().ok();
     let moved = bin.as_ref().map(|bin| bin.path().join("discarded")).filter(|moved| fs::rename(path, moved).is_ok());
-    crate::snapshot::remove_all(moved.as_deref().unwrap_or(path)).is_ok()
-}
-
-/// The bytes in the files below `path`.
-pub fn disk_usage(path: &Path) -> u64 {
-    match fs::symlink_metadata(path) {
-        Ok(metadata) if metadata.is_dir() && metadata.permissions().mode() & 0o500 == 0o500 => {
-            fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk_usage(&entry.path())).sum()
-        }
-        Ok(metadata) => metadata.len(),
-        Err(_) => 0,
-    }
+    remove_all(moved.as_deref().unwrap_or(path)).is_ok()
 }

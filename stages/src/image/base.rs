@@ -51,7 +51,7 @@ pub(super) async fn import_archive(store: &Store, path: &Path) -> Result<Image, 
     blocking(move || {
         let (image, blobs) =
             podwright_oci::read_archive(&path, || store.new_file().map_err(io::Error::other)).explained()?;
-        blobs.into_iter().try_for_each(|(digest, file)| store.put_blob(file, blob_name(digest)).map(drop))?;
+        blobs.into_iter().try_for_each(|(digest, file)| store.put_blob(file, blob_name(digest)))?;
         Ok(image)
     })
     .await

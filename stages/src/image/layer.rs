@@ -44,12 +44,12 @@ impl Job<'_> {
         hasher.finish()
     }
 
-    /// A name that the layer keeps through edits.
-    pub(super) fn lineage(&self, scope: &str) -> Digest {
+    /// A name that the layer keeps through edits. A large file that changed has seldom kept a block, so those have none.
+    pub(super) fn lineage(&self, scope: &str) -> Option<Digest> {
         let mut hasher = Hasher::default();
-        hasher.field("last layer").field(REVISION.to_le_bytes()).field(scope).field(format!("{:?}", self.bucket));
-        self.placement.hash_into(&mut hasher);
-        hasher.finish()
+        hasher.field("last layer").field(REVISION.to_le_bytes()).field(scope).field(self.workspace);
+        self.placement.hash_into(hasher.field(format!("{:?}", self.bucket)));
+        (self.bucket.0 != Tier::LargeFiles).then(|| hasher.finish())
     }
 
     /// Visits the members in their order, the small files with their bytes. Those are read and checked side by side,

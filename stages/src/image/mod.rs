@@ -1,5 +1,6 @@
 //! From a base and built workspaces to an image, in a registry or a folder.
 
+mod answer;
 mod base;
 mod checks;
 mod export;

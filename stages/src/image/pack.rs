@@ -12,7 +12,7 @@ use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
 use super::blob_name;
-use super::grouping::{self, Bucket, Tier};
+use super::grouping::{self, Bucket};
 use super::layer::Job;
 use super::placement::Placement;
 use crate::build::{Destination, Piece};
@@ -81,7 +81,7 @@ impl Recipe {
                 let _turn = context.packer.turn.lock();
                 let missing: Vec<_> = jobs.iter().zip(&mut known).filter(|(_, known)| known.is_none()).collect();
                 side_by_side(missing, |((job, name), known)| {
-                    *known = Some(context.store.get(*name).map_or_else(|| job.make(&context), Ok)?);
+                    *known = Some(context.store.get(*name).map_or_else(|| make(&context, job), Ok)?);
                     Ok(())
                 })?;
             }
@@ -102,7 +102,7 @@ impl Recipe {
             if let Some(file) = written().or_else(|| context.store.get_blob(blob_name(digest)).map(Arc::new)) {
                 return Ok(file);
             }
-            recipe.job().make(&context)?;
+            make(&context, &recipe.job())?;
             written().ok_or_else(|| {
                 Failure::new(
                     "a layer came out differently than the cache remembers",
@@ -119,7 +119,7 @@ pub(crate) fn pack_scan(context: &Arc<Context>, scan: &Scan, root: &Path, to: &D
     let (placement, entries) = (&Placement::plain(to), scan.entries());
     let _turn = context.packer.turn.lock();
     side_by_side(grouping::group(entries, false, 0).into_iter().collect(), |(bucket, members)| {
-        Job { bucket, workspace: &to.workspace, root, entries, members: &members, placement }.make(context).map(drop)
+        make(context, &Job { bucket, workspace: &to.workspace, root, entries, members: &members, placement }).map(drop)
     })
 }
 
@@ -143,30 +143,27 @@ fn side_by_side<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<(), Failure> 
     failure.lock().take().map_or(Ok(()), Err)
 }
 
-impl Job<'_> {
-    /// Writes the layer, and starts its upload.
-    fn make(&self, context: &Arc<Context>) -> Result<Packed, Failure> {
-        let (draft, lineage) = (context.store.new_file()?, self.lineage(&context.scope()));
-        // A large file that changed has seldom kept a block, and its last layer would be read for nothing.
-        let last: Option<(Digest, Blocks)> = context.store.get(lineage).filter(|_| self.bucket.0 != Tier::LargeFiles);
-        let earlier = last.and_then(|(blob, blocks)| Some(Earlier::new(context.store.get_blob(blob)?, &blocks)));
-        let (layer, blocks, secrets) = self.write(draft.as_file(), draft.path(), earlier)?;
-        let warning = format!(
-            "workspace {:?} ships what looks like a secret: {}; leave it out with `exclude`",
-            self.workspace,
-            some_of(&secrets)
-        );
-        let packed = Packed { layer, warnings: if secrets.is_empty() { Vec::new() } else { vec![warning] } };
-        packed.warnings.iter().for_each(|warning| context.warn(warning.clone()));
+/// Writes the layer, and starts its upload.
+fn make(context: &Arc<Context>, job: &Job) -> Result<Packed, Failure> {
+    let (draft, lineage) = (context.store.new_file()?, job.lineage(&context.scope()));
+    let last: Option<(Digest, Blocks)> = lineage.and_then(|name| context.store.get(name));
+    let earlier = last.and_then(|(blob, blocks)| Some(Earlier::new(context.store.get_blob(blob)?, &blocks)));
+    let (layer, blocks, secrets) = job.write(draft.as_file(), draft.path(), earlier)?;
+    let warning = format!(
+        "workspace {:?} ships what looks like a secret: {}; leave it out with `exclude`",
+        job.workspace,
+        some_of(&secrets)
+    );
+    let packed = Packed { layer, warnings: if secrets.is_empty() { Vec::new() } else { vec![warning] } };
+    packed.warnings.iter().for_each(|warning| context.warn(warning.clone()));
 
-        let file = Arc::new(draft.as_file().try_clone().at("open", draft.path())?);
-        context.packer.written.lock().insert(layer.digest, Arc::clone(&file));
-        // What is warned of waits for the push, which leaves the user the longest time to stop it.
-        if packed.warnings.is_empty() {
-            super::upload::upload_early(context, layer, self.workspace, file);
-        }
-        context.store.put_blob(draft, blob_name(layer.digest))?;
-        context.store.put(lineage, &(blob_name(layer.digest), blocks))?;
-        context.store.put(self.name(), &packed).map(|()| packed)
+    let file = Arc::new(draft.as_file().try_clone().at("open", draft.path())?);
+    context.packer.written.lock().insert(layer.digest, Arc::clone(&file));
+    // What is warned of waits for the push, which leaves the user the longest time to stop it.
+    if packed.warnings.is_empty() {
+        super::upload::upload_early(context, layer, job.workspace, file);
     }
+    context.store.put_blob(draft, blob_name(layer.digest))?;
+    lineage.map_or(Ok(()), |name| context.store.put(name, &(blob_name(layer.digest), blocks)))?;
+    context.store.put(job.name(), &packed).map(|()| packed)
 }

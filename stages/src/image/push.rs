@@ -1,4 +1,5 @@
-//! The stage that makes sure the registry has an image. It keeps no record: only the registry's word counts.
+//! The stage that makes sure the registry has an image. Only the registry's word counts: what is stored says no more
+//! than what to ask early.
 
 use std::sync::Arc;
 
@@ -27,7 +28,9 @@ impl Push {
         let repository = context.request.registry.as_deref().unwrap_or_default();
         let name = Hasher::default().field("last push").field(context.scope()).field(repository).field(user).finish();
         let parts: Vec<Part> = context.store.get(name).unwrap_or_default();
-        ask_early(&context, parts.clone());
+        if !context.request.only_plan {
+            ask_early(&context, parts.clone());
+        }
         Self { context, patched, last_parts: (name, parts) }
     }
 

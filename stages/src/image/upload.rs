@@ -1,25 +1,25 @@
 //! Asks the registry what it has, and sends what it lacks.
 
+use std::collections::HashMap;
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use futures::future::{try_join, try_join_all};
 use futures::{StreamExt, stream};
+use parking_lot::Mutex;
 use podwright_engine::Failure;
 use podwright_oci::{BlobStream, Descriptor, Digest, Image, Layer, Remote, Repository, Uploaded, file_stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
+use super::answer::Answer;
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::once::Once;
 
 const UPLOADS_AT_ONCE: usize = 6;
 const QUESTIONS_AT_ONCE: usize = 32;
-/// After a long build, what the registry said at the start is asked again.
-const EARLY_ANSWERS_LAST: Duration = Duration::from_secs(30);
 
 /// Something that a registry must have for an image to be pulled.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -47,12 +47,10 @@ pub(crate) trait Blobs: Sync {
     ) -> impl Future<Output = Result<(String, BlobStream), Failure>> + Send;
 }
 
-/// Asks about each blob once and sends it once, however many images hold it.
+/// Images that hold the same blob share its question and its upload.
 pub(crate) struct Uploader {
     pub remote: Remote,
-    began: Instant,
-    early_answers: Once<Part, bool>,
-    later_answers: Once<Part, bool>,
+    answers: Mutex<HashMap<Part, Arc<Answer>>>,
     sent: Once<Digest, ()>,
     uploads: Semaphore,
     questions: Semaphore,
@@ -63,9 +61,7 @@ impl Uploader {
     pub(crate) fn new(remote: Remote) -> Self {
         Self {
             remote,
-            began: Instant::now(),
-            early_answers: Once::default(),
-            later_answers: Once::default(),
+            answers: Mutex::default(),
             sent: Once::default(),
             uploads: Semaphore::new(UPLOADS_AT_ONCE),
             questions: Semaphore::new(QUESTIONS_AT_ONCE),
@@ -89,8 +85,8 @@ impl Uploader {
             }
             .explained()
         };
-        let is_early = self.began.elapsed() < EARLY_ANSWERS_LAST;
-        if is_early { &self.early_answers } else { &self.later_answers }.get(part, ask).await
+        let answer = Arc::clone(self.answers.lock().entry(part).or_default());
+        answer.get(ask).await
     }
 
     pub(super) async fn had_each(&self, parts: &[Part]) -> Result<Vec<bool>, Failure> {
@@ -178,7 +174,7 @@ impl Uploader {
     }
 }
 
-/// Asks about parts that are likely to be needed. A failure is kept with the answers, and reported if one is.
+/// Asks about parts that are likely to be needed. A failure here fails nothing.
 pub(super) fn ask_early(context: &Arc<Context>, parts: Vec<Part>) {
     let context = Arc::clone(context);
     tokio::spawn(async move { context.uploader.as_ref()?.had_each(&parts).await.ok() });

@@ -1,5 +1,5 @@
 //! Runs the real program in a folder of its own, with a cleared environment and its own home.
-#![allow(dead_code, unreachable_pub, unused_imports, reason = "each test program uses a part of this")]
+#![allow(dead_code, unreachable_pub, reason = "each test program uses a part of this")]
 
 mod awkward_text;
 mod cluster;
@@ -15,10 +15,13 @@ use std::time::{Duration, Instant};
 
 use tempfile::TempDir;
 
-pub use self::awkward_text::{AWKWARD_TEXT_JOB, assert_awkward_text_arrived};
-pub use self::cluster::{OnCluster, suite_setting};
-pub use self::running::{Output, Running};
-pub use self::summary::Summary;
+#[allow(unused_imports, reason = "each test program uses some of these")]
+pub use self::{
+    awkward_text::{AWKWARD_TEXT_JOB, assert_awkward_text_arrived},
+    cluster::{OnCluster, suite_setting},
+    running::{Output, Running},
+    summary::Summary,
+};
 
 pub const PROGRAM: &str = env!("CARGO_BIN_EXE_podwright");
 pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");

@@ -30,7 +30,6 @@ struct Walk<'a> {
 }
 
 /// A folder's entries, and a listing for each of them that is a folder.
-#[derive(Default)]
 struct Listing {
     entries: Vec<Entry>,
     inner: Vec<Listing>,

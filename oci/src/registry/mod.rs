@@ -18,10 +18,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use self::pull::{BlobStream, checked_stream};
-pub use self::push::{Uploaded, file_stream};
 use parking_lot::Mutex;
 
+pub use self::pull::{BlobStream, checked_stream};
+pub use self::push::{Uploaded, file_stream};
 use crate::reference::Repository;
 
 #[derive(Clone)]

@@ -235,11 +235,10 @@ impl Shared {
         id: &str,
         key: &Key,
         digest: StageKey,
-        facts: S::Facts,
+        mut facts: S::Facts,
     ) -> Result<Verdict, Failure> {
         let store = &self.execution.store;
         let erase = |output: S::Output| Arc::new(output) as AnyOutput;
-        let hit = |output| Ok(Verdict::new(Outcome::Cached, "unchanged", Some(erase(output))));
         let parse = |bytes: &Option<Vec<u8>>| serde_json::from_slice::<S::Record>(bytes.as_ref()?).ok();
         let ended = |found: Option<String>, reason, output| match found {
             Some(place) => Ok(Verdict::new(Outcome::Cached, place, output)),
@@ -247,8 +246,8 @@ impl Shared {
         };
 
         let stored = store.get_bytes(digest.0);
-        let reason = match stage.recall(digest, &facts, parse(&stored)).await? {
-            Recall::Hit(output) => return hit(output),
+        let reason = match stage.lookup(digest, &mut facts, parse(&stored)).await? {
+            Recall::Hit(output) => return self.finish_hit(stage, digest, facts, output).await,
             Recall::Miss => self.history.explain(id, key, digest),
             Recall::MissBecause(reason) => reason,
         };
@@ -261,9 +260,9 @@ impl Shared {
         // Another process may have done the work while this one waited for the lock.
         let newer = store.get_bytes(digest.0);
         if newer != stored
-            && let Recall::Hit(output) = stage.recall(digest, &facts, parse(&newer)).await?
+            && let Recall::Hit(output) = stage.lookup(digest, &mut facts, parse(&newer)).await?
         {
-            return hit(output);
+            return self.finish_hit(stage, digest, facts, output).await;
         }
         // A run that fails or leaves no record must not let an older record stand.
         store.forget(digest.0);
@@ -272,5 +271,18 @@ impl Shared {
             store.put(digest.0, &record)?;
         }
         ended(made.found, reason, Some(erase(made.output)))
+    }
+
+    async fn finish_hit<S: Stage>(
+        &self,
+        stage: &S,
+        key: StageKey,
+        facts: S::Facts,
+        output: S::Output,
+    ) -> Result<Verdict, Failure> {
+        if !self.execution.store.is_read_only() {
+            stage.after_hit(key, facts, &output).await?;
+        }
+        Ok(Verdict::new(Outcome::Cached, "unchanged", Some(Arc::new(output))))
     }
 }

@@ -22,13 +22,36 @@ pub trait Stage: Send + Sync + 'static {
 
     fn observe(&self, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
 
-    /// Checks that an earlier result still holds.
-    fn recall(
+    /// Checks that an earlier result still holds, and changes nothing outside `facts`. What it leaves in `facts` reaches
+    /// `run`, `foresee` or `after_hit`. It is called again if another process stores a record in the meantime.
+    fn lookup(
         &self,
         key: StageKey,
-        facts: &Self::Facts,
+        facts: &mut Self::Facts,
         record: Option<Self::Record>,
-    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send;
+    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send {
+        self.recall(key, facts, record)
+    }
+
+    /// `lookup`, for a stage that has nothing to hand on.
+    fn recall(
+        &self,
+        _key: StageKey,
+        _facts: &Self::Facts,
+        _record: Option<Self::Record>,
+    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send {
+        async { Ok(Recall::Miss) }
+    }
+
+    /// The effects that a cached result needs too, such as publishing it. Never called in a plan.
+    fn after_hit(
+        &self,
+        _key: StageKey,
+        _facts: Self::Facts,
+        _output: &Self::Output,
+    ) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
 
     fn run(
         &self,

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Default)]
 struct Counts {
     runs: AtomicUsize,
+    after_hits: AtomicUsize,
     running: AtomicUsize,
     most_running: AtomicUsize,
 }
@@ -47,8 +48,16 @@ impl Stage for Step {
         Ok(self.setting.to_lowercase() + &inputs.concat())
     }
 
-    async fn recall(&self, _: StageKey, _: &String, record: Option<String>) -> Result<Recall<String>, Failure> {
+    async fn lookup(&self, _: StageKey, facts: &mut String, record: Option<String>) -> Result<Recall<String>, Failure> {
+        if self.setting == "learn" {
+            facts.push_str("ed in the lookup");
+        }
         Ok(record.map_or(Recall::Miss, Recall::Hit))
+    }
+
+    async fn after_hit(&self, _: StageKey, _: String, _: &String) -> Result<(), Failure> {
+        self.counts.after_hits.fetch_add(1, SeqCst);
+        Ok(())
     }
 
     async fn run(&self, key: StageKey, output: String) -> Result<Made<String, String>, Failure> {
@@ -226,6 +235,22 @@ async fn a_plan_runs_and_writes_nothing() {
         bench.execute(Store::read_only(bench.folder.path()), bench.graph(&[("a", &[]), ("b", &[0])]).0).await.unwrap();
     assert_eq!(outcomes(&plan), [Ran, Undecided]);
     assert_eq!((bench.counts.runs.load(SeqCst), fs::read_dir(bench.folder.path()).unwrap().count()), (0, 0));
+}
+
+#[tokio::test]
+async fn what_the_lookup_learns_reaches_the_run() {
+    assert_eq!(Bench::new().run_on_files("learn", &[]).await.0, "learned in the lookup");
+}
+
+#[tokio::test]
+async fn the_step_after_a_hit_follows_neither_a_miss_nor_a_plan() {
+    let (bench, steps) = (Bench::new(), [("a", &[][..])]);
+    bench.run(&steps).await;
+    let plan = bench.execute(Store::read_only(bench.folder.path()), bench.graph(&steps).0).await.unwrap();
+    assert_eq!(outcomes(&plan), [Cached]);
+    assert_eq!(bench.counts.after_hits.load(SeqCst), 0);
+    bench.run(&steps).await;
+    assert_eq!(bench.counts.after_hits.load(SeqCst), 1);
 }
 
 /// If this changes, every cache and every shared build is lost.

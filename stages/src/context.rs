@@ -66,6 +66,18 @@ impl Context {
         self.launching().is_some_and(|launching| launching.kind == backend)
     }
 
+    /// Whether the ranks run on this machine, so that its platform is the one to prefer.
+    #[allow(dead_code)]
+    pub(crate) fn runs_on_this_machine(&self) -> bool {
+        self.runs_on(Backend::Local) || self.runs_on(Backend::Container)
+    }
+
+    /// Whether the ranks pull their images from a registry.
+    #[allow(dead_code)]
+    pub(crate) fn needs_pushed_images(&self) -> bool {
+        self.runs_on(Backend::Kubernetes) || matches!(self.request.goal, Goal::Render)
+    }
+
     pub(crate) fn makes_images(&self) -> bool {
         !self.runs_on(Backend::Local) || self.request.oci_layout.is_some()
     }

@@ -3,6 +3,7 @@
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
 mod backend_check;
+mod base;
 mod fragment;
 mod import;
 mod limits;
@@ -14,6 +15,7 @@ mod template;
 mod values;
 mod yaml;
 
+pub use base::{Base, Dockerfile, Steps};
 pub use fragment::merge_fragment;
 pub use import::{Imported, import_kubeflow};
 pub use model::*;

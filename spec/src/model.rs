@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use crate::base::Base;
 use crate::problem::{Problem, Source, Span};
 use crate::template::Template;
 
@@ -33,6 +34,8 @@ macro_rules! words {
 
 words!(Backend { Local = "local", Container = "container", Kubernetes = "kubernetes" });
 words!(Framework { None = "none", Torch = "torch", Tensorflow = "tensorflow", Jax = "jax", Mpi = "mpi" });
+words!(FileSet { Folder = "folder", Git = "git" });
+words!(Entrypoint { Command = "command", Image = "image" });
 words!(Scheduler { Volcano = "volcano", Coscheduling = "coscheduling", Kueue = "kueue" });
 
 #[derive(Clone, Debug)]
@@ -65,9 +68,13 @@ pub struct Workspace {
     pub name: String,
     /// Absolute and free of links.
     pub path: PathBuf,
+    /// `None` is the folder, with a warning where git sees other files.
+    pub files: Option<FileSet>,
+    pub include: Vec<String>,
     pub exclude: Vec<String>,
     pub dest: String,
-    pub owner: (u32, u32),
+    /// A user and a group. `None` is root.
+    pub owner: Option<(u32, u32)>,
     pub builder: Option<Builder>,
     pub env: BTreeMap<String, String>,
     pub pass_env: Vec<String>,
@@ -103,10 +110,12 @@ pub enum Nix {
 
 #[derive(Clone, Debug)]
 pub struct Python {
-    /// A requirements file, or a `pyproject.toml` with `uv.lock` beside it.
+    /// A requirements file, or a project's `pyproject.toml`, `poetry.lock` or `setup.py`.
     pub requirements: String,
     pub version: Option<String>,
     pub provided: Vec<String>,
+    pub extras: Vec<String>,
+    pub groups: Vec<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -169,7 +178,7 @@ pub struct Shape {
 /// Everything that decides a rank's image.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Image {
-    pub base: String,
+    pub base: Base,
     pub platform: Option<String>,
     pub workspaces: Vec<String>,
 }
@@ -178,6 +187,9 @@ pub struct Image {
 #[serde(rename_all = "camelCase", default)]
 pub struct Settings {
     pub command: Option<Vec<Template>>,
+    /// Whether the image's entrypoint stays, with `command` as its arguments.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub keeps_entrypoint: bool,
     pub working_dir: Option<String>,
     pub processes: u32,
     pub env: BTreeMap<String, Template>,

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::model::{Backend, Framework, Scheduler};
+use crate::model::{Backend, Entrypoint, FileSet, Framework, Scheduler};
 
 pub(crate) type Table = &'static [&'static [Key]];
 
@@ -24,6 +24,7 @@ enum Kind {
     Fragment,
     Fragments,
     Object(Table),
+    TextOrObject(Table),
     Objects(Table),
     Named(Table),
 }
@@ -60,6 +61,8 @@ pub(crate) const KUBERNETES: Table = &[&[
 
 pub(crate) const WORKSPACE: Table = &[&[
     required("path", Text, "The folder, relative to this file."),
+    key("files", Word(FileSet::WORDS), "Which files count: those in the folder, or those that git sees there."),
+    key("include", Texts, "Files that ship although they are ignored, in gitignore syntax."),
     key("exclude", Texts, "Files to leave out, in gitignore syntax."),
     key("dest", Text, "Where the result lands in the image. The default is /ws/NAME."),
     key("owner", Text, "The files' numeric owner, as \"1000:1000\". The default is root."),
@@ -90,9 +93,11 @@ pub(crate) const NIX: Table = &[&[
 ]];
 
 pub(crate) const PYTHON: Table = &[&[
-    key("requirements", Text, "A requirements file, or a pyproject.toml beside a uv.lock. Found if left out."),
+    key("requirements", Text, "A requirements file, or a project's pyproject.toml or setup.py. Found if left out."),
     key("version", Text, "The image's Python version. The default is the base's."),
     key("provided", Texts, "Packages that the base has, which are left out with what only they need."),
+    key("extras", Texts, "The project's extras to install."),
+    key("groups", Texts, "The project's dependency groups to install. The default is none."),
 ]];
 
 pub(crate) const SCRIPT: Table = &[&[
@@ -121,11 +126,26 @@ pub(crate) const GANG: Table = &[&[
     key("schedulerName", Text, "The pods' schedulerName, where it is not the usual one."),
 ]];
 
+pub(crate) const IMAGE: Table = &[&[
+    key("from", Text, "The base that `apt` and `run` are applied to."),
+    key("apt", Texts, "Debian or Ubuntu packages to install."),
+    key("run", Texts, "Commands for /bin/sh -c, run as root after `apt`."),
+    key("dockerfile", Text, "A Dockerfile to build, relative to this file."),
+    key("context", Text, "The Dockerfile's context, relative to this file. The default is the Dockerfile's folder."),
+    key("target", Text, "The Dockerfile's stage to build. The default is the last."),
+    key("args", TextMap, "The Dockerfile's build arguments."),
+]];
+
 const SETTINGS: &[Key] = &[
-    key("image", Text, "The base: a reference, scratch, oci:DIR or docker-archive:FILE."),
+    key("image", TextOrObject(IMAGE), "The base: a reference, scratch, oci:DIR, docker-archive:FILE, or steps."),
     key("platform", Text, "As linux/arm64. The default is the base's own if it has one, else linux/amd64."),
     key("workspaces", Texts, "The workspaces in the image. The first is the working directory."),
     key("command", Texts, "A list, or a string for /bin/sh -c. Without it, the image's own runs."),
+    key(
+        "entrypoint",
+        Word(Entrypoint::WORDS),
+        "`image` keeps the image's entrypoint, with `command` as its arguments.",
+    ),
     key("workingDir", Text, "The working directory."),
     key("processes", Count, "Processes in each pod, for torchrun and MPI. The default is 1."),
     key("node", Text, "The node to run on."),
@@ -191,6 +211,11 @@ fn property(key: &Key) -> Value {
         Fragment => json!({"type": ["object", "null"]}),
         Fragments => json!({"type": ["array", "null"], "items": {"type": "object"}}),
         Object(table) => object(table),
+        TextOrObject(table) => {
+            let mut schema = object(table);
+            schema["type"] = json!(["string", "number", "boolean", "object", "null"]);
+            schema
+        }
         Objects(table) => json!({"type": ["array", "null"], "items": object(table)}),
         Named(table) => json!({"type": ["object", "null"], "additionalProperties": object(table)}),
     };

@@ -1,6 +1,7 @@
 //! The small grammars of single values: durations, quantities, index ranges, names and paths.
 
 use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 /// What `gpu` stands for among a role's resources.
@@ -162,6 +163,16 @@ pub(crate) fn absolute_path(text: &str) -> Result<String, Fault> {
 pub(crate) fn inner_path(text: &str) -> Result<String, Fault> {
     let path = tidy(text).filter(|_| !text.starts_with('/') && !text.is_empty());
     path.ok_or_else(|| Fault::not(text, "a path inside the workspace", "give a relative path without `..`"))
+}
+
+/// The path below `root`, absolute and free of links.
+pub(crate) fn existing_path(root: &Path, text: &str) -> Result<PathBuf, Fault> {
+    if text.is_empty() {
+        return Err(Fault::new("this value is empty", "fill it in, or leave the key out"));
+    }
+    root.join(text).canonicalize().map_err(|error| {
+        Fault::new(format!("cannot open {text:?}: {error}"), "paths are relative to the workflow file, and use `/`")
+    })
 }
 
 pub(crate) fn owner(text: &str) -> Result<(u32, u32), Fault> {

@@ -63,11 +63,12 @@ impl LockFile {
 pub async fn lock(request: Request, update: bool) -> Result<Vec<Pin>, Failure> {
     let context = Context::new(request)?;
     let mut file = LockFile::read(&context.request.workflow)?;
-    let bases =
-        context.request.jobs.iter().flat_map(|job| &job.shapes).filter_map(|shape| match shape.image.base.parse() {
+    let bases = context.request.jobs.iter().flat_map(|job| &job.shapes).filter_map(|shape| {
+        match shape.image.base.to_string().parse() {
             Ok(BaseName::Registry(reference)) if reference.digest.is_none() => Some((reference.to_string(), reference)),
             _ => None,
-        });
+        }
+    });
     let pins = try_join_all(bases.collect::<BTreeMap<_, _>>().into_iter().map(async |(name, reference)| {
         let old = file.pinned(&reference);
         let digest = match old.filter(|_| !update) {

@@ -1,7 +1,9 @@
 //! From a file's text to a checked [`Workflow`].
 
+mod base;
 mod job;
 mod order;
+mod python;
 mod reader;
 mod role;
 mod settings;
@@ -28,6 +30,8 @@ pub struct Options {
 /// What a job is read against.
 struct Scope<'a> {
     options: &'a Options,
+    /// The workflow file's folder.
+    root: &'a Path,
     /// `None` stands for a workspace with faults of its own.
     workspaces: &'a BTreeMap<String, Option<Workspace>>,
     jobs: &'a [&'a str],
@@ -76,7 +80,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
         reader.fault(jobs.span, "the workflow has no job", "add one, with its `roles`");
     }
     let names: Vec<&str> = entries.iter().map(|entry| entry.key.as_str()).collect();
-    let scope = Scope { options, workspaces: &workspaces, jobs: &names };
+    let scope = Scope { options, root: &root, workspaces: &workspaces, jobs: &names };
     let (mut jobs, mut ranks) = (Vec::new(), 0);
     for entry in entries {
         let job = job::read(reader, entry, &scope);

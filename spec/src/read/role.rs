@@ -6,7 +6,8 @@ use std::ops::RangeInclusive;
 use super::Scope;
 use super::reader::{Fields, Reader};
 use super::settings::{Draft, Patch};
-use crate::model::{Builder, Image, Job, Rank, Shape};
+use crate::base::Base;
+use crate::model::{Builder, Entrypoint, Image, Job, Rank, Shape};
 use crate::problem::{Problem, Span};
 use crate::yaml::{Node, Value};
 use crate::{limits, schema, values};
@@ -161,8 +162,12 @@ impl Role {
         let mut draft = Draft::default();
         patches.for_each(|patch| patch.apply(&mut draft));
         let mut settings = draft.settings;
+        if let Some(Base::Steps(steps)) = &draft.image {
+            reader.spend(steps.apt.iter().chain(&steps.run).map(String::len).sum(), span)?;
+        }
         reader.spend(serde_json::to_vec(&settings).map_or(0, |bytes| bytes.len()), span)?;
         settings.processes = draft.processes.unwrap_or(1);
+        settings.keeps_entrypoint = draft.entrypoint == Some(Entrypoint::Image);
         let mut workspaces = Vec::new();
         for name in draft.workspaces.unwrap_or_default() {
             workspaces.extend((!workspaces.contains(&name)).then_some(name));
@@ -180,7 +185,7 @@ impl Role {
             let hint = "give it an `image` to build on, here or in `defaults`; `scratch` is the empty one";
             reader.fault(self.span, format!("role {:?} has no image", self.name), hint);
         }
-        if draft.image.as_deref() == Some("scratch") && settings.command.is_none() {
+        if matches!(&draft.image, Some(Base::Named(name)) if name == "scratch") && settings.command.is_none() {
             reader.fault(
                 span,
                 format!("role {:?} has no command, and `scratch` has none", self.name),

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
 
-use super::Scope;
-use super::reader::{Fields, Reader, any_text, some_text};
-use crate::model::Settings;
+use super::reader::{Fields, Reader, any_text, some_text, word};
+use super::{Scope, base};
+use crate::base::Base;
+use crate::model::{Entrypoint, Settings};
 use crate::template::Template;
 use crate::values::{self, Fault, suggest};
 use crate::yaml::Node;
@@ -18,10 +19,11 @@ type Merge<T> = Vec<(String, Option<T>)>;
 
 #[derive(Default)]
 pub(super) struct Patch {
-    image: Replace<String>,
+    image: Replace<Base>,
     platform: Replace<String>,
     workspaces: Replace<Vec<String>>,
     command: Replace<Vec<Template>>,
+    entrypoint: Replace<Entrypoint>,
     working_dir: Replace<String>,
     processes: Replace<u32>,
     pub node: Replace<String>,
@@ -39,7 +41,8 @@ pub(super) struct Patch {
 /// The result of the patches applied so far.
 #[derive(Default)]
 pub(super) struct Draft {
-    pub image: Option<String>,
+    pub image: Option<Base>,
+    pub entrypoint: Option<Entrypoint>,
     pub platform: Option<String>,
     pub workspaces: Option<Vec<String>>,
     pub processes: Option<u32>,
@@ -61,13 +64,13 @@ impl Patch {
         };
         Self {
             // A faulty image still counts as given, so that it is not also reported as missing.
-            image: present("image").map(|node| {
-                node.map(|_| reader.value(node, |text| super::image(text, scope.options)).unwrap_or_default())
-            }),
+            image: present("image").map(|node| node.map(|node| base::read(reader, node, scope).unwrap_or_default())),
             platform: present("platform").map(|node| reader.value(node, values::platform)),
             workspaces: present("workspaces").map(|node| Some(reader.values(node, workspace))),
             command: present("command")
                 .map(|node| node.map(|node| reader.command(node, Template::literal, Reader::template))),
+            entrypoint: present("entrypoint")
+                .map(|node| reader.value(node, word(Entrypoint::WORDS, Entrypoint::from_word))),
             working_dir: present("workingDir").map(|node| reader.value(node, some_text)),
             processes: present("processes").map(|node| reader.value(node, values::count)),
             node: present("node").map(|node| reader.value(node, values::object_name)),
@@ -101,6 +104,7 @@ impl Patch {
         }
         let settings = &mut draft.settings;
         replace(&mut draft.image, &self.image);
+        replace(&mut draft.entrypoint, &self.entrypoint);
         replace(&mut draft.platform, &self.platform);
         replace(&mut draft.workspaces, &self.workspaces);
         replace(&mut draft.processes, &self.processes);

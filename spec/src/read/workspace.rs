@@ -1,9 +1,10 @@
 //! Reads a workspace and its builder.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use super::reader::{Fields, Reader, any_text, some_text};
-use crate::model::{Builder, Cargo, Nix, Python, Script, Workspace};
+use super::python;
+use super::reader::{Fields, Reader, any_text, some_text, word};
+use crate::model::{Builder, Cargo, FileSet, Nix, Script, Workspace};
 use crate::schema;
 use crate::values::{self, Fault};
 use crate::yaml::{Entry, Node};
@@ -13,7 +14,7 @@ const BUILDERS: [&str; 4] = ["cargo", "nix", "python", "script"];
 pub(super) fn read(reader: &mut Reader, entry: &Entry, root: &Path) -> Option<Workspace> {
     reader.check(entry.key_span, values::file_name(&entry.key));
     let fields = reader.fields(&entry.node, schema::WORKSPACE, "a workspace");
-    let path = reader.value(fields.get("path"), |text| match existing(root, text)? {
+    let path = reader.value(fields.get("path"), |text| match values::existing_path(root, text)? {
         path if path.is_dir() => Ok(path),
         _ => Err(Fault::not(text, "a folder", "name the folder that holds the workspace's files")),
     });
@@ -24,20 +25,16 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, root: &Path) -> Option<Wo
     Some(Workspace {
         env: env.collect(),
         name: entry.key.clone(),
+        files: reader.value(fields.get("files"), word(FileSet::WORDS, FileSet::from_word)),
+        include: reader.values(fields.get("include"), some_text),
         exclude: reader.values(fields.get("exclude"), some_text),
         dest: reader.value(fields.get("dest"), values::absolute_path).unwrap_or_else(|| format!("/ws/{}", entry.key)),
-        owner: reader.value(fields.get("owner"), values::owner).unwrap_or((0, 0)),
+        owner: reader.value(fields.get("owner"), values::owner),
         builder: builder(reader, &fields, path.as_deref()),
         pass_env: reader.values(fields.get("passEnv"), values::variable_name),
-        inputs: reader.values(fields.get("inputs"), |text| existing(root, text)),
+        inputs: reader.values(fields.get("inputs"), |text| values::existing_path(root, text)),
         share: reader.value(fields.get("share"), values::boolean),
         path: path?,
-    })
-}
-
-fn existing(root: &Path, text: &str) -> Result<PathBuf, Fault> {
-    root.join(some_text(text)?).canonicalize().map_err(|error| {
-        Fault::new(format!("cannot open {text:?}: {error}"), "paths are relative to the workflow file, and use `/`")
     })
 }
 
@@ -58,9 +55,9 @@ fn builder(reader: &mut Reader, fields: &Fields, folder: Option<&Path>) -> Optio
         "cargo" => (Builder::Cargo(cargo(reader, &entry.node)), Some("Cargo.toml".to_owned())),
         "script" => (Builder::Script(script(reader, &entry.node)), None),
         "python" => {
-            let python = python(reader, &entry.node, folder);
-            let file = python.requirements.clone();
-            (Builder::Python(python), Some(file))
+            let python = python::read(reader, entry, folder);
+            let file = Some(python.requirements.clone()).filter(|file| !python::is_conda_file(file));
+            (Builder::Python(python), file)
         }
         _ => {
             let nix = nix(reader, &entry.node);
@@ -110,27 +107,14 @@ fn nix(reader: &mut Reader, node: &Node) -> Nix {
     })
 }
 
-fn python(reader: &mut Reader, node: &Node, folder: Option<&Path>) -> Python {
-    let fields = reader.fields(node, schema::PYTHON, "`python`");
-    let has = |file: &str| folder.is_some_and(|folder| folder.join(file).exists());
-    let is_project = has("pyproject.toml") && (has("uv.lock") || !has("requirements.txt"));
-    let found = if is_project { "pyproject.toml" } else { "requirements.txt" };
-    let named = reader.value(fields.get("requirements"), values::inner_path);
-    Python {
-        requirements: named.map_or_else(|| found.to_owned(), |file| file.replace("uv.lock", "pyproject.toml")),
-        version: reader.value(fields.get("version"), values::python_version),
-        provided: reader.values(fields.get("provided"), values::file_name),
-    }
-}
-
 fn script(reader: &mut Reader, node: &Node) -> Script {
     let fields = reader.fields(node, schema::SCRIPT, "`script`");
-    let word = |reader: &mut Reader, node: &Node| reader.value(Some(node), any_text);
+    let argument = |reader: &mut Reader, node: &Node| reader.value(Some(node), any_text);
     if let Some(outputs) = fields.get("outputs").filter(|node| node.text().is_none() && node.items().is_empty()) {
         reader.fault(outputs.span, "a script needs at least one output", "list the files or folders that it makes");
     }
     Script {
-        command: fields.get("command").map(|node| reader.command(node, str::to_owned, word)).unwrap_or_default(),
+        command: fields.get("command").map(|node| reader.command(node, str::to_owned, argument)).unwrap_or_default(),
         outputs: reader.values(fields.get("outputs"), values::inner_path),
         tools: reader.values(fields.get("tools"), some_text),
     }

@@ -21,7 +21,7 @@ roles:
     for (params, n) in [(&[][..], 2), (&[("n", "9"), ("n", "3")], 3)] {
         let job = read_with(&text, params).unwrap().jobs.remove(0);
         assert_eq!((job.ranks.len(), job.policy.timeout_seconds), (n, Some(60 * n as u64)));
-        assert_eq!((&job.ranks[0].role, &*shape(&job, 0).image.base), (&format!("x{n}"), "base:0.10"));
+        assert_eq!((&job.ranks[0].role, &*shape(&job, 0).image.base.to_string()), (&format!("x{n}"), "base:0.10"));
         assert_eq!(shape(&job, 0).settings.resources["nvidia.com/gpu"], n.to_string());
         assert_eq!(shape(&job, 0).settings.pod, [json!({"spec": {"priority": n}})]);
     }

@@ -84,7 +84,7 @@ fn a_worker_written_twice_becomes_two_roles_after_the_master() {
     ];
     let (job, _) = convert(&manifest("PyTorchJob", "pytorch", "nprocPerNode: '4'", &replicas));
     assert_eq!(names(&job), ["master-0", "worker-0", "worker-1", "worker-2-0"]);
-    assert_eq!([0, 1, 2, 3].map(|rank| shape(&job, rank).image.base.as_str()), ["a", "a", "a", "b"]);
+    assert_eq!([0, 1, 2, 3].map(|rank| shape(&job, rank).image.base.to_string()), ["a", "a", "a", "b"]);
     assert_eq!((job.policy.framework, shape(&job, 3).settings.processes), (Framework::Torch, 4));
 }
 
@@ -94,7 +94,7 @@ fn tensorflow_keeps_its_task_types_and_its_servers_become_helpers() {
         .map(|(name, image)| replica(name, 1, &format!("image: {image}"), ""));
     let (job, notes) = convert(&manifest("TFJob", "tf", "", &replicas));
     assert_eq!(names(&job), ["chief-0", "worker-0", "worker-1", "ps-0"]);
-    assert_eq!((job.ranks[3].helper, &*shape(&job, 2).image.base), (true, "b"));
+    assert_eq!((job.ranks[3].helper, &*shape(&job, 2).image.base.to_string()), (true, "b"));
     assert!(notes.contains("the second `Worker` became an override"), "{notes}");
 }
 

@@ -26,7 +26,7 @@ fn single_values_and_lists_are_replaced() {
         let seen = [0, 1].map(|rank| {
             let (image, settings) = (&shape(&job, rank).image, &shape(&job, rank).settings);
             let (words, folder) = (command(settings), &settings.working_dir);
-            json!([image.base, image.platform, image.workspaces, words, folder, settings.processes])
+            json!([image.base.to_string(), image.platform, image.workspaces, words, folder, settings.processes])
         });
         assert_eq!(seen[0], json!(["one", "linux/amd64", ["a"], ["p", "q"], "/1", 2]));
         assert_eq!(seen[1], json!(["two", "linux/arm64", ["b"], ["r"], "/2", 3]));
@@ -99,7 +99,7 @@ fn an_index_is_a_number_a_range_or_a_list_and_later_overrides_win() {
     let overrides = "[{index: 1-3, image: b}, {index: [2, '4-5'], image: c}, {index: 5, image: d}]";
     let job =
         job(&format!("roles: [{{name: m, image: m}}, {{name: x, replicas: 7, image: a, overrides: {overrides}}}]"));
-    let images: String = (0..8).map(|rank| shape(&job, rank).image.base.as_str()).collect();
+    let images: String = (0..8).map(|rank| shape(&job, rank).image.base.to_string()).collect();
     assert_eq!(images, "mabcbcda");
 }
 

@@ -21,7 +21,8 @@ jobs:
 fn meaning(bytes: impl AsRef<[u8]>) -> Value {
     let workflow = read(bytes);
     let job = &workflow.jobs[0];
-    let shapes: Vec<Value> = job.shapes.iter().map(|shape| json!([shape.image.base, shape.settings])).collect();
+    let shapes: Vec<Value> =
+        job.shapes.iter().map(|shape| json!([shape.image.base.to_string(), shape.settings])).collect();
     json!([workflow.name, job.name, job.ranks, shapes])
 }
 
@@ -70,7 +71,7 @@ roles:
     name: y
     env: {B: 3, <<: [*env, {A: 4, C: 5}]}
 ");
-    assert_eq!((&*job.ranks[1].role, &*shape(&job, 1).image.base), ("y", "i"));
+    assert_eq!((&*job.ranks[1].role, &*shape(&job, 1).image.base.to_string()), ("y", "i"));
     assert_eq!(env(&shape(&job, 1).settings), ["A=1", "B=3", "C=5"]);
 }
 

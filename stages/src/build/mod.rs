@@ -39,7 +39,12 @@ pub(crate) struct Destination {
 
 impl Destination {
     fn of(workspace: &Workspace) -> Self {
-        Self { workspace: workspace.name.clone(), dest: workspace.dest.clone(), below: "", owner: workspace.owner }
+        Self {
+            workspace: workspace.name.clone(),
+            dest: workspace.dest.clone(),
+            below: "",
+            owner: workspace.owner.unwrap_or_default(),
+        }
     }
 }
 
@@ -53,9 +58,11 @@ pub(crate) struct Piece {
 }
 
 impl Piece {
-    /// Equal for pieces that give an image the same files.
+    /// Equal for pieces that give an image the same files. Local runs are named after it, so its text is fixed.
     pub(crate) fn identity(&self) -> String {
-        format!("{} {:?} {} {}", self.tree.digest(), self.to, self.are_packages, self.has_built_programs)
+        let Destination { workspace, dest, below, owner: (user, group) } = &self.to;
+        let place = format!("workspace: {workspace:?}, dest: {dest:?}, below: {below:?}, owner: ({user}, {group})");
+        format!("{} Destination {{ {place} }} {} {}", self.tree.digest(), self.are_packages, self.has_built_programs)
     }
 
     pub(crate) fn are_python_packages(&self) -> bool {

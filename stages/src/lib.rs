@@ -2,7 +2,7 @@
 //!
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
-mod build;
+mod builders;
 mod context;
 mod explain;
 mod image;

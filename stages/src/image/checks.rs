@@ -9,7 +9,7 @@ use podwright_oci::{Contents, Executable};
 
 use super::base::{Base, glibc};
 use super::placement::Placement;
-use crate::build::{Piece, package_name};
+use crate::builders::{Piece, package_name};
 use crate::context::Context;
 use crate::explain::some_of;
 

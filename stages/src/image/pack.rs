@@ -15,7 +15,7 @@ use super::blob_name;
 use super::grouping::{self, Bucket};
 use super::layer::Job;
 use super::placement::Placement;
-use crate::build::{Destination, Piece};
+use crate::builders::{Destination, Piece};
 use crate::context::Context;
 use crate::explain::some_of;
 

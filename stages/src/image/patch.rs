@@ -14,7 +14,7 @@ use super::grouping::COARSEST;
 use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
 use super::{Blobs, checks, layer};
-use crate::build::{Built, Piece, search_paths};
+use crate::builders::{Built, Piece, search_paths};
 use crate::context::Context;
 use crate::explain::Explain;
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use podwright_engine::{Entry, Failure, Hasher, Kind};
 use podwright_oci::{Attributes, Contents, Item};
 
-use crate::build::{Destination, Piece};
+use crate::builders::{Destination, Piece};
 
 /// Paths are relative to the image's root.
 #[derive(Debug)]

@@ -8,7 +8,7 @@ use podwright_launch::{Files, Gang, Request, Shape};
 use podwright_spec::{Backend, Job};
 use serde_json::{Value, json};
 
-use crate::build::{Built, search_paths};
+use crate::builders::{Built, search_paths};
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::image::{Patched, content_tag};

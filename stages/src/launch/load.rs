@@ -8,7 +8,7 @@ use podwright_oci::write_archive;
 use podwright_spec::Backend;
 
 use super::describe::{Wiring, files_id};
-use crate::build::{Built, NIX_STORE, Piece};
+use crate::builders::{Built, NIX_STORE, Piece};
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::image::{Patched, Placement, refuse_conflicts};

@@ -7,7 +7,7 @@ use podwright_engine::{Failure, Graph, Handle, StageIndex};
 use podwright_oci::{BaseName, Platform};
 use podwright_spec::{Backend, Builder, Image};
 
-use crate::build::{self, Built, Target};
+use crate::builders::{self, Built, Target};
 use crate::context::Context;
 use crate::explain::some_of;
 use crate::image::{Base, Patch, Patched, Push, Resolve};
@@ -44,7 +44,7 @@ impl<'a> ImageStages<'a> {
     /// An image of Podwright's own executable.
     pub(super) fn own_program(&mut self, graph: &mut Graph) -> Result<RankImage, Failure> {
         let base = self.base(graph, "scratch", Some(&Platform::of_this_machine().to_string()))?;
-        let program = build::add_own_program(graph, "build:(supervisor)".to_owned(), self.context)?;
+        let program = builders::add_own_program(graph, "build:(supervisor)".to_owned(), self.context)?;
         self.patch_and_push(graph, "(supervisor)", base, vec![program], false)
     }
 
@@ -108,13 +108,15 @@ impl<'a> ImageStages<'a> {
             let stem = format!("build:{}", workspace.name);
             if let None | Some(Builder::Python(_)) = workspace.builder {
                 handles.push(
-                    self.build(graph, stem.clone(), None, |graph, id| build::add_files(graph, id, context, workspace)),
+                    self.build(graph, stem.clone(), None, |graph, id| {
+                        builders::add_files(graph, id, context, workspace)
+                    }),
                 );
             }
             if let Some(builder) = &workspace.builder {
                 let stem = if matches!(builder, Builder::Python(_)) { stem + ":packages" } else { stem };
                 handles.push(self.build(graph, stem, target.stage(), |graph, id| {
-                    build::add_builder(graph, id, context, workspace, builder, target)
+                    builders::add_builder(graph, id, context, workspace, builder, target)
                 }));
             }
         }

@@ -7,8 +7,8 @@ use std::path::Path;
 use podwright_engine::Failure;
 use toml::{Table, Value};
 
-use crate::build::cached::Site;
-use crate::build::sources::Sources;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::sources::Sources;
 
 #[derive(Default)]
 pub(super) struct UvLock {
@@ -19,7 +19,7 @@ pub(super) struct UvLock {
 
 impl UvLock {
     /// Adds the local wheels and manifests that it names to `sources`. uv says best what is wrong with a damaged lock.
-    pub(super) fn read(site: &Site, sources: &mut Sources, file: &Path) -> Result<Self, Failure> {
+    pub(super) fn read(build: &WorkspaceBuild, sources: &mut Sources, file: &Path) -> Result<Self, Failure> {
         let table: Table = fs::read_to_string(file).ok().and_then(|text| text.parse().ok()).unwrap_or_default();
         let mut lock = Self::default();
         for package in table.get("package").and_then(Value::as_array).into_iter().flatten() {
@@ -35,8 +35,8 @@ impl UvLock {
                 }
                 let path = sources.join(file.parent().unwrap_or(file), Path::new(place));
                 match kind {
-                    "registry" | "path" => sources.add_path(site, &path)?,
-                    "editable" | "directory" | "virtual" => sources.add_path(site, &path.join("pyproject.toml"))?,
+                    "registry" | "path" => sources.add_path(build, &path)?,
+                    "editable" | "directory" | "virtual" => sources.add_path(build, &path.join("pyproject.toml"))?,
                     _ => {}
                 }
                 if matches!(kind, "editable" | "directory") {

@@ -5,8 +5,8 @@ use podwright_oci::GlibcVersion;
 use podwright_spec::Python;
 
 use super::package_name;
-use crate::build::cached::Site;
-use crate::build::tool::{self, Tool};
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::tool::{self, Tool};
 use crate::image::{Base, System};
 
 /// The glibc versions that uv has a manylinux platform for, and the one that is assumed of an unread base.
@@ -14,23 +14,25 @@ const MANYLINUX: [u32; 12] = [17, 28, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40];
 const USUAL_GLIBC: GlibcVersion = GlibcVersion(2, 28);
 
 /// uv's options, and a description for the key.
-pub(super) async fn of_this_machine(site: &Site, python: &Python) -> Result<(Vec<String>, String), Failure> {
+pub(super) async fn of_this_machine(build: &WorkspaceBuild, python: &Python) -> Result<(Vec<String>, String), Failure> {
     let program = "import platform, sys; print('%d.%d' % sys.version_info[:2], sys.implementation.name, platform.machine(), *platform.libc_ver())";
-    let description =
-        Tool::new(site, "python3", &site.workspace.path, "install Python 3").args(["-I", "-c", program]).ask().await?;
+    let description = Tool::new(build, "python3", &build.workspace.path, "install Python 3")
+        .args(["-I", "-c", program])
+        .ask()
+        .await?;
     let version = description.split(' ').next().unwrap_or_default();
     if let Some(wanted) = python.version.as_ref().filter(|wanted| *wanted != version) {
-        site.context.warn(format!(
+        build.context.warn(format!(
             "workspace {:?} asks for Python {wanted}; a local run uses this machine's {version}",
-            site.workspace.name
+            build.workspace.name
         ));
     }
-    let path = tool::which(site, "python3").unwrap_or_else(|| "python3".into());
+    let path = tool::which(build, "python3").unwrap_or_else(|| "python3".into());
     Ok((vec![format!("--python={}", path.display()), format!("--python-version={version}")], description))
 }
 
-pub(super) async fn of_base(site: &Site, python: &Python, base: &Base) -> Result<Vec<String>, Failure> {
-    let (workspace, system) = (&site.workspace.name, base.system(&site.context).await?);
+pub(super) async fn of_base(build: &WorkspaceBuild, python: &Python, base: &Base) -> Result<Vec<String>, Failure> {
+    let (workspace, system) = (&build.workspace.name, base.system(&build.context).await?);
     let stated =
         base.image.variable("PYTHON_VERSION").map(|version| version.split('.').take(2).collect::<Vec<_>>().join("."));
     let version = match (system.as_ref().map_or(stated, |system| system.python.clone()), &python.version) {
@@ -58,8 +60,8 @@ pub(super) async fn of_base(site: &Site, python: &Python, base: &Base) -> Result
         }
     };
     match &system {
-        Some(system) => warn_of_absent(site, python, system, base),
-        None => site.context.warn(base.too_large_to_check("its Python, and whether shipped packages hide its own,")),
+        Some(system) => warn_of_absent(build, python, system, base),
+        None => build.context.warn(base.too_large_to_check("its Python, and whether shipped packages hide its own,")),
     }
     let processor = match base.image.platform().architecture.as_str() {
         "amd64" => "x86_64",
@@ -81,14 +83,14 @@ pub(super) async fn of_base(site: &Site, python: &Python, base: &Base) -> Result
     Ok(vec![format!("--python-version={version}"), format!("--python-platform={processor}-{platform}")])
 }
 
-fn warn_of_absent(site: &Site, python: &Python, system: &System, base: &Base) {
+fn warn_of_absent(build: &WorkspaceBuild, python: &Python, system: &System, base: &Base) {
     let has = |name: &&String| {
         system.packages.iter().any(|folder| folder.split('-').next().map(package_name) == Some(package_name(name)))
     };
     for name in python.provided.iter().filter(|name| !has(name)) {
-        site.context.warn(format!(
+        build.context.warn(format!(
             "workspace {:?} takes {name} as provided, but base {} does not have it",
-            site.workspace.name, base.name
+            build.workspace.name, base.name
         ));
     }
 }

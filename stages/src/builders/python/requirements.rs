@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 use podwright_engine::Failure;
 use podwright_spec::Source;
 
-use crate::build::cached::Site;
-use crate::build::sources::Sources;
-use crate::build::tool::without_logins;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::sources::Sources;
+use crate::builders::tool::without_logins;
 
 /// The one spelling of a package's name.
 pub(crate) fn package_name(name: &str) -> String {
@@ -24,12 +24,12 @@ pub(super) struct Requirements {
 
 impl Requirements {
     /// Adds the file to `sources`, with the files and folders that it names.
-    pub(super) fn read(&mut self, site: &Site, sources: &mut Sources, file: &Path) -> Result<(), Failure> {
+    pub(super) fn read(&mut self, build: &WorkspaceBuild, sources: &mut Sources, file: &Path) -> Result<(), Failure> {
         if self.read.iter().any(|known| known == file) {
             return Ok(());
         }
         self.read.push(file.to_owned());
-        sources.add_path(site, file)?;
+        sources.add_path(build, file)?;
         let text =
             Source::read(file).map_err(|problems| Failure::new(problems.to_string(), ""))?.text.replace("\\\n", " ");
         let folder = file.parent().unwrap_or(file);
@@ -63,11 +63,11 @@ impl Requirements {
             }
             if is_path && matches!(option, "-r" | "--requirement" | "-c" | "--constraint") {
                 let included = sources.join(folder, Path::new(value));
-                self.read(site, sources, &included)?;
+                self.read(build, sources, &included)?;
             } else if is_path {
-                for base in [folder, &site.workspace.path] {
+                for base in [folder, &build.workspace.path] {
                     let path = sources.join(base, Path::new(value.split('[').next().unwrap_or(value)));
-                    sources.add_path(site, &path)?;
+                    sources.add_path(build, &path)?;
                 }
                 let wheel = value.rsplit('/').next().filter(|name| name.ends_with(".whl"));
                 self.pinned.extend(wheel.and_then(|name| name.split('-').next()).map(package_name));

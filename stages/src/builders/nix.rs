@@ -8,7 +8,7 @@ use podwright_engine::{At, Failure, Hasher, Key, Selection, Store, Tree};
 use podwright_oci::Platform;
 use podwright_spec::{Nix, Workspace};
 
-use super::cached::{Builder, Certainty, Product, Site};
+use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::Tool;
 use super::{NIX_STORE, Part, Target};
@@ -32,26 +32,27 @@ impl Builder for Nix {
     type Facts = Vec<String>;
     const NAME: &'static str = "nix";
 
-    async fn observe(&self, site: &Site, key: &mut Key) -> Result<Vec<String>, Failure> {
-        let sources = site.blocking(|site, _| Sources::of_workspace(site, &["result"])).await?;
-        let name = Hasher::default().field("nix").field(site.workspace.path.as_os_str().as_encoded_bytes()).finish();
-        let work = site.context.store.work_folder(name).await?;
-        let (sources, folder) = sources.copied(site, &work).await?;
+    async fn observe(&self, build: &WorkspaceBuild, key: &mut Key) -> Result<Vec<String>, Failure> {
+        let sources = build.blocking(|build, _| Sources::of_workspace(build, &["result"])).await?;
+        let name = Hasher::default().field("nix").field(build.workspace.path.as_os_str().as_encoded_bytes()).finish();
+        let work = build.context.store.work_folder(name).await?;
+        let (sources, folder) = sources.copied(build, &work).await?;
         let mut tool = match self {
-            Nix::File { file, attr } => Tool::new(site, "nix-instantiate", &folder, INSTALL)
+            Nix::File { file, attr } => Tool::new(build, "nix-instantiate", &folder, INSTALL)
                 .args([folder.join(file)])
                 .args(attr.iter().flat_map(|attr| ["--attr", attr])),
             // As a path, since a git repository around the copy knows nothing of it.
-            Nix::Flake { folder: inner, attr } => Tool::new(site, "nix", &folder.join(inner), INSTALL)
+            Nix::Flake { folder: inner, attr } => Tool::new(build, "nix", &folder.join(inner), INSTALL)
                 .args(["--extra-experimental-features", "nix-command flakes", "eval", "--raw", "--no-update-lock-file"])
                 .args(["--apply", r#"d: d.drvPath + "!" + (d.outputName or "out")"#, &format!("path:.#{attr}")]),
         };
-        tool.command.args(["--option", "system", &system(&site.target.platform()?)]);
+        tool.command.args(["--option", "system", &system(&build.target.platform()?)]);
         // Whatever `<nixpkgs>` stands for ends up in the derivation.
         tool.command.envs(
-            site.context
+            build
+                .context
                 .variable("NIX_PATH")
-                .filter(|_| !site.variables().contains_key("NIX_PATH"))
+                .filter(|_| !build.variables().contains_key("NIX_PATH"))
                 .map(|path| ("NIX_PATH", path)),
         );
         let printed = tool.working_in(&work, sources.copy_root(work.path()))?.ask().await?;
@@ -60,12 +61,12 @@ impl Builder for Nix {
             .map(|line| if line.contains('!') { line.to_owned() } else { format!("{line}!out") })
             .collect();
         if derivations.is_empty() || derivations.iter().any(|derivation| !derivation.starts_with(NIX_STORE)) {
-            let message = format!("workspace {:?} gives no derivation in {NIX_STORE}", site.workspace.name);
+            let message = format!("workspace {:?} gives no derivation in {NIX_STORE}", build.workspace.name);
             return Err(Failure::new(message, "name one with `attr`"));
         }
         key.add_list("the derivation", &derivations);
         // A local rank needs the closure in this machine's store, which a shared build does not put there.
-        key.add("where it runs", [u8::from(matches!(site.target, Target::ThisMachine))]);
+        key.add("where it runs", [u8::from(matches!(build.target, Target::ThisMachine))]);
         Ok(derivations)
     }
 
@@ -73,18 +74,18 @@ impl Builder for Nix {
         true
     }
 
-    async fn build(&self, site: &Site, derivations: Vec<String>) -> Result<Product, Failure> {
-        let nix_store = || Tool::new(site, "nix-store", &site.workspace.path, INSTALL);
+    async fn build(&self, build: &WorkspaceBuild, derivations: Vec<String>) -> Result<Product, Failure> {
+        let nix_store = || Tool::new(build, "nix-store", &build.workspace.path, INSTALL);
         let hint = "for another platform than this machine's, Nix needs a remote builder or `extra-platforms`";
-        let is_foreign = site.target.platform()? != Target::ThisMachine.platform()?;
+        let is_foreign = build.target.platform()? != Target::ThisMachine.platform()?;
         let realise = nix_store().args(["--realise"]).args(&derivations);
         let built = realise.execute(true, if is_foreign { hint } else { "" }).await?;
         let outputs: Vec<PathBuf> = built.lines().map(PathBuf::from).collect();
         let closure = nix_store().args(["--query", "--requisites"]).args(&outputs).ask().await?;
         let (own, dependencies): (Vec<PathBuf>, Vec<PathBuf>) =
             closure.lines().map(PathBuf::from).partition(|path| outputs.contains(path));
-        let is_local = matches!(site.target, Target::ThisMachine);
-        let parts = site.blocking(move |_, store| {
+        let is_local = matches!(build.target, Target::ThisMachine);
+        let parts = build.blocking(move |_, store| {
             let mut parts = Vec::new();
             for (part, paths) in [(Part::NixDependencies, dependencies), (Part::NixPackage, own)] {
                 let selection = Selection::only(Path::new(NIX_STORE), paths.iter().filter_map(|path| path.file_name()));

@@ -141,16 +141,16 @@ pub(crate) fn add_builder(
     builder: &Builder,
     target: &Target,
 ) -> Handle<Built> {
-    let site = cached::Site {
+    let build = cached::WorkspaceBuild {
         id: id.clone(),
         context: Arc::clone(context),
         workspace: workspace.clone(),
         target: target.clone(),
     };
     match builder.clone() {
-        Builder::Cargo(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
-        Builder::Nix(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
-        Builder::Python(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
-        Builder::Script(builder) => graph.add(id, target.stage(), cached::Build { site, builder }),
+        Builder::Cargo(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
+        Builder::Nix(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
+        Builder::Python(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
+        Builder::Script(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
     }
 }

@@ -18,7 +18,7 @@ use serde_json::Value;
 use self::config::Config;
 use self::toolchain::{INSTALL, Toolchain};
 use super::Part;
-use super::cached::{Builder, Certainty, Product, Site};
+use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::Tool;
 use crate::explain::some_of;
@@ -37,11 +37,11 @@ impl Builder for Cargo {
     type Facts = Facts;
     const NAME: &'static str = "cargo";
 
-    async fn observe(&self, site: &Site, key: &mut Key) -> Result<Facts, Failure> {
-        let (config, package) = (Config::read(site)?, self.package.clone());
-        let files = site.blocking(move |site, _| packages::find(site, package.as_deref()));
-        let (toolchain, (sources, has_lock)) = tokio::try_join!(Toolchain::find(site, self, &config), files)?;
-        warn_of_unseen_flags(site);
+    async fn observe(&self, build: &WorkspaceBuild, key: &mut Key) -> Result<Facts, Failure> {
+        let (config, package) = (Config::read(build)?, self.package.clone());
+        let files = build.blocking(move |build, _| packages::find(build, package.as_deref()));
+        let (toolchain, (sources, has_lock)) = tokio::try_join!(Toolchain::find(build, self, &config), files)?;
+        warn_of_unseen_flags(build);
         key.add_list("`bins`", &self.bins);
         key.add_list("`package`", &self.package);
         key.add_list("`features`", &self.features);
@@ -58,17 +58,17 @@ impl Builder for Cargo {
         facts.has_lock && !facts.config.is_tuned_to_machine()
     }
 
-    async fn build(&self, site: &Site, facts: Facts) -> Result<Product, Failure> {
+    async fn build(&self, build: &WorkspaceBuild, facts: Facts) -> Result<Product, Failure> {
         let certainty = if self.is_pinned(&facts) { Certainty::Determined } else { Certainty::Local };
-        let work = site.context.store.work_folder(facts.work).await?;
+        let work = build.context.store.work_folder(facts.work).await?;
         let (built, wrapper) = (work.path().join("built"), work.path().join("rustc.sh"));
-        let attempt = Attempt::begin(site, &work, &facts.sources, &built)?;
+        let attempt = Attempt::begin(build, &work, &facts.sources, &built)?;
         fs::write(&wrapper, WRAPPER)
             .and_then(|()| fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)))
             .at("write", &wrapper)?;
-        let (sources, folder) = facts.sources.copied(site, &work).await?;
+        let (sources, folder) = facts.sources.copied(build, &work).await?;
 
-        let mut cargo = Tool::new(site, "cargo", &site.workspace.path, INSTALL)
+        let mut cargo = Tool::new(build, "cargo", &build.workspace.path, INSTALL)
             .args(["build", "--message-format=json-render-diagnostics", &format!("--profile={}", self.profile)])
             .args(facts.toolchain.arguments())
             .args(self.package.iter().map(|package| format!("--package={package}")))
@@ -91,7 +91,7 @@ impl Builder for Cargo {
             .env("CARGO_BUILD_BUILD_DIR", &built)
             .env("CARGO_INCREMENTAL", "0"))
         .env("RUSTC_WRAPPER", &wrapper)
-        .env("PODWRIGHT_NEXT_WRAPPER", site.variables().remove("RUSTC_WRAPPER").unwrap_or_default())
+        .env("PODWRIGHT_NEXT_WRAPPER", build.variables().remove("RUSTC_WRAPPER").unwrap_or_default())
         .env("PODWRIGHT_SOURCE", sources.copy_root(work.path()).0)
         .env("PODWRIGHT_CARGO_HOME", &facts.config.home)
         .env("PODWRIGHT_STATIC", if self.link_statically { "yes" } else { "" });
@@ -104,7 +104,7 @@ impl Builder for Cargo {
         let programs = programs(&messages?);
         if programs.is_empty() {
             return Err(Failure::misuse(
-                format!("Cargo built no program for workspace {:?}", site.workspace.name),
+                format!("Cargo built no program for workspace {:?}", build.workspace.name),
                 "name one with `bins`, or its `package`",
             ));
         }
@@ -113,7 +113,7 @@ impl Builder for Cargo {
             .flat_map(|program| files_read(program))
             .filter(|file| !Path::new(file).starts_with(work.path()))
             .collect();
-        let tree = site.blocking(move |_, store| {
+        let tree = build.blocking(move |_, store| {
             let result = store.new_folder()?;
             let bin = result.path().join("bin");
             fs::create_dir(&bin).at("create", &bin)?;
@@ -127,9 +127,9 @@ impl Builder for Cargo {
         if unkeyed.is_empty() {
             return Ok(Product { parts, certainty });
         }
-        site.context.warn(format!(
+        build.context.warn(format!(
             "workspace {:?} reads files by absolute paths, so it is rebuilt each time: {}",
-            site.workspace.name,
+            build.workspace.name,
             some_of(&unkeyed)
         ));
         _ = fs::remove_dir_all(&built);
@@ -142,11 +142,12 @@ impl Builder for Cargo {
 }
 
 /// The caller's shell has no say in a build, which would surprise someone whose flags work by hand.
-fn warn_of_unseen_flags(site: &Site) {
+fn warn_of_unseen_flags(build: &WorkspaceBuild) {
     for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "CARGO_BUILD_RUSTFLAGS"] {
-        if site.context.variable(name).is_some() && !site.variables().contains_key(name) {
-            let workspace = &site.workspace.name;
-            site.context
+        if build.context.variable(name).is_some() && !build.variables().contains_key(name) {
+            let workspace = &build.workspace.name;
+            build
+                .context
                 .warn(format!("workspace {workspace:?} is built without your {name}; `passEnv: [{name}]` passes it"));
         }
     }
@@ -159,7 +160,7 @@ struct Attempt {
 }
 
 impl Attempt {
-    fn begin(site: &Site, work: &Folder, sources: &Sources, built: &Path) -> Result<Self, Failure> {
+    fn begin(build: &WorkspaceBuild, work: &Folder, sources: &Sources, built: &Path) -> Result<Self, Failure> {
         // Build scripts and macros read files that Cargo is not told of. So when anything but the contents of Rust files
         // changes, every file is copied afresh and the local packages are all compiled again.
         let mut hasher = Hasher::default();
@@ -170,7 +171,7 @@ impl Attempt {
             }
         }
         let attempt = Self { marker: work.path().join("other-files"), others: hasher.finish().to_string() };
-        if site.context.request.rebuild {
+        if build.context.request.rebuild {
             _ = fs::remove_dir_all(built);
         }
         // The marker is absent while Cargo runs, so a build that was killed is not trusted either.

@@ -15,14 +15,14 @@ use crate::context::Context;
 
 /// One workspace, to be built for one target.
 #[derive(Clone)]
-pub(super) struct Site {
+pub(super) struct WorkspaceBuild {
     pub id: String,
     pub context: Arc<Context>,
     pub workspace: Workspace,
     pub target: Target,
 }
 
-impl Site {
+impl WorkspaceBuild {
     /// The workspace's `env`, and what `passEnv` takes from the caller.
     pub(super) fn variables(&self) -> BTreeMap<String, String> {
         let passed = self
@@ -35,10 +35,10 @@ impl Site {
 
     pub(super) async fn blocking<T: Send + 'static>(
         &self,
-        work: impl FnOnce(&Site, &Store) -> Result<T, Failure> + Send + 'static,
+        work: impl FnOnce(&WorkspaceBuild, &Store) -> Result<T, Failure> + Send + 'static,
     ) -> Result<T, Failure> {
-        let site = self.clone();
-        blocking(move || work(&site, &site.context.store)).await
+        let build = self.clone();
+        blocking(move || work(&build, &build.context.store)).await
     }
 }
 
@@ -61,15 +61,23 @@ pub(super) trait Builder: Send + Sync + 'static {
     type Facts: Send + Sync;
     const NAME: &'static str;
 
-    fn observe(&self, site: &Site, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
+    fn observe(
+        &self,
+        build: &WorkspaceBuild,
+        key: &mut Key,
+    ) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
     /// Whether the result may turn out to be determined.
     fn is_pinned(&self, facts: &Self::Facts) -> bool;
-    fn build(&self, site: &Site, facts: Self::Facts) -> impl Future<Output = Result<Product, Failure>> + Send;
+    fn build(
+        &self,
+        build: &WorkspaceBuild,
+        facts: Self::Facts,
+    ) -> impl Future<Output = Result<Product, Failure>> + Send;
     fn search_paths(&self, workspace: &Workspace) -> Vec<(&'static str, String)>;
 }
 
 pub(super) struct Build<B> {
-    pub site: Site,
+    pub build: WorkspaceBuild,
     pub builder: B,
 }
 
@@ -117,15 +125,15 @@ enum SharedCopy {
 
 impl<B: Builder> Build<B> {
     fn shares(&self, is_determined: bool) -> bool {
-        self.site.context.uploader.is_some() && self.site.workspace.share.unwrap_or(is_determined)
+        self.build.context.uploader.is_some() && self.build.workspace.share.unwrap_or(is_determined)
     }
 
     fn looks_in_registry(&self, facts: &B::Facts) -> bool {
-        self.shares(self.builder.is_pinned(facts)) && !self.site.context.request.rebuild
+        self.shares(self.builder.is_pinned(facts)) && !self.build.context.request.rebuild
     }
 
     async fn finish(&self, key: StageKey, product: Product, copy: SharedCopy) -> Built {
-        let Site { context, workspace, .. } = &self.site;
+        let WorkspaceBuild { context, workspace, .. } = &self.build;
         let parts: Vec<(Part, _)> =
             product.parts.into_iter().map(|(part, tree)| (part, part.piece(tree, workspace))).collect();
         let publishes =
@@ -154,23 +162,23 @@ impl<B: Builder> Stage for Build<B> {
 
     async fn observe(&self, key: &mut Key) -> Result<B::Facts, Failure> {
         key.add("the builder", B::NAME);
-        key.add("the workspace's name", &self.site.workspace.name);
-        self.site.variables().into_iter().for_each(|(name, value)| key.add(format!("variable {name}"), value));
-        self.builder.observe(&self.site, key).await
+        key.add("the workspace's name", &self.build.workspace.name);
+        self.build.variables().into_iter().for_each(|(name, value)| key.add(format!("variable {name}"), value));
+        self.builder.observe(&self.build, key).await
     }
 
     async fn recall(&self, key: StageKey, _: &B::Facts, record: Option<Record>) -> Result<Recall<Built>, Failure> {
-        if self.site.context.request.rebuild {
+        if self.build.context.request.rebuild {
             return Ok(Recall::MissBecause("--rebuild".to_owned()));
         }
-        Ok(match self.site.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
+        Ok(match self.build.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
             Some(product) => Recall::Hit(self.finish(key, product, SharedCopy::Unknown).await),
             None => Recall::Miss,
         })
     }
 
     async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Made<Built, Record>, Failure> {
-        let context = &self.site.context;
+        let context = &self.build.context;
         let fetched = if self.looks_in_registry(&facts) { share::fetch(context, key).await } else { Ok(None) };
         let copy = match &fetched {
             Ok(Some(_)) => SharedCopy::Good,
@@ -180,21 +188,21 @@ impl<B: Builder> Stage for Build<B> {
         let fetched = fetched.unwrap_or_else(|failure| {
             context.warn(format!(
                 "the shared build of workspace {:?} cannot be used: {failure}",
-                self.site.workspace.name
+                self.build.workspace.name
             ));
             None
         });
         let found = fetched.is_some().then(|| IN_REGISTRY.to_owned());
         let product = match fetched {
             Some(parts) => Product { parts, certainty: Certainty::Determined },
-            None => self.builder.build(&self.site, facts).await?,
+            None => self.builder.build(&self.build, facts).await?,
         };
         let record = (product.certainty != Certainty::Unkeyed).then(|| Record::of(&product));
         Ok(Made { output: self.finish(key, product, copy).await, record, found })
     }
 
     async fn foresee(&self, key: StageKey, facts: B::Facts) -> Result<Foreseen<Built>, Failure> {
-        let is_shared = self.looks_in_registry(&facts) && share::find(&self.site.context, key).await?.is_some();
+        let is_shared = self.looks_in_registry(&facts) && share::find(&self.build.context, key).await?.is_some();
         Ok(Foreseen { output: None, found: is_shared.then(|| IN_REGISTRY.to_owned()) })
     }
 }

@@ -10,23 +10,23 @@ use podwright_engine::Failure;
 use toml::{Table, Value};
 
 use super::config::read_toml;
-use crate::build::cached::Site;
-use crate::build::sources::Sources;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::sources::Sources;
 
 const MANIFEST: &str = "Cargo.toml";
 const NOT_SOURCES: [&str; 2] = ["target", ".cargo"];
 
 struct Search<'a> {
-    site: &'a Site,
+    build: &'a WorkspaceBuild,
     sources: Sources,
     /// The packages found so far, and whether each is compiled.
     visited: BTreeMap<PathBuf, bool>,
 }
 
 /// The sources, and whether there is a lock file.
-pub(super) fn find(site: &Site, package: Option<&str>) -> Result<(Sources, bool), Failure> {
-    let home = &site.workspace.path;
-    let mut search = Search { site, sources: Sources::of_workspace(site, &NOT_SOURCES)?, visited: BTreeMap::new() };
+pub(super) fn find(build: &WorkspaceBuild, package: Option<&str>) -> Result<(Sources, bool), Failure> {
+    let home = &build.workspace.path;
+    let mut search = Search { build, sources: Sources::of_workspace(build, &NOT_SOURCES)?, visited: BTreeMap::new() };
     let manifest = read_toml(&home.join(MANIFEST))?;
     let (root, root_manifest) = search.workspace_of(home, &manifest)?.unwrap_or((home.clone(), manifest));
     search.visit(home, true)?;
@@ -50,7 +50,7 @@ pub(super) fn find(site: &Site, package: Option<&str>) -> Result<(Sources, bool)
     patches.into_iter().try_for_each(|patch| search.follow(&root, patch, true))?;
 
     let lock = root.join("Cargo.lock");
-    search.sources.add_path(site, &lock)?;
+    search.sources.add_path(build, &lock)?;
     Ok((search.sources, lock.exists()))
 }
 
@@ -75,7 +75,7 @@ impl Search<'_> {
             let Some(workspace) = manifest.get("workspace") else { continue };
             let lists = |key: &str| texts(workspace.get(key)).any(|path| folder.starts_with(root.join(path)));
             if root == folder || !lists("exclude") || lists("members") {
-                self.sources.add_path(self.site, &root.join(MANIFEST))?;
+                self.sources.add_path(self.build, &root.join(MANIFEST))?;
                 return Ok(Some((root, manifest)));
             }
         }
@@ -104,13 +104,13 @@ impl Search<'_> {
         let was_stubbed = self.visited.insert(folder.to_owned(), is_compiled).is_some();
         let manifest = read_toml(&folder.join(MANIFEST))?;
         let is_covered =
-            folder.starts_with(&self.site.workspace.path) && !was_stubbed && self.sources.has(&folder.join(MANIFEST));
+            folder.starts_with(&self.build.workspace.path) && !was_stubbed && self.sources.has(&folder.join(MANIFEST));
         if is_compiled && !is_covered && manifest.contains_key("package") {
-            self.sources.add_folder(self.site, folder, &NOT_SOURCES)?;
+            self.sources.add_folder(self.build, folder, &NOT_SOURCES)?;
         } else if !is_covered {
             self.add_stubs(folder, &manifest);
         }
-        self.sources.add_path(self.site, &folder.join(MANIFEST))?;
+        self.sources.add_path(self.build, &folder.join(MANIFEST))?;
 
         let workspace = self.workspace_of(folder, &manifest)?;
         for section in tables(manifest.get("target")).chain([&manifest]) {

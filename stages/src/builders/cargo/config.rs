@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use podwright_engine::{At, Failure};
 use toml::{Table, Value};
 
-use crate::build::cached::Site;
-use crate::build::tool;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::tool;
 
 /// These say how to reach the network or how Cargo talks. They hold credentials, and differ from machine to machine.
 const UNKEYED: [&str; 12] = [
@@ -44,15 +44,15 @@ pub(super) fn read_toml(path: &Path) -> Result<Table, Failure> {
 }
 
 impl Config {
-    pub(super) fn read(site: &Site) -> Result<Self, Failure> {
-        let variables = tool::environment(site);
+    pub(super) fn read(build: &WorkspaceBuild) -> Result<Self, Failure> {
+        let variables = tool::environment(build);
         let home = variables
             .get("CARGO_HOME")
             .map_or_else(|| Path::new(variables.get("HOME").map_or("/", String::as_str)).join(".cargo"), PathBuf::from);
-        let mut folders: Vec<PathBuf> = site.workspace.path.ancestors().map(|folder| folder.join(".cargo")).collect();
+        let mut folders: Vec<PathBuf> = build.workspace.path.ancestors().map(|folder| folder.join(".cargo")).collect();
         folders.retain(|folder| *folder != home);
         folders.push(home.clone());
-        let mut config = Self { home, tables: Vec::new(), variables: format!("{:?}", site.variables()) };
+        let mut config = Self { home, tables: Vec::new(), variables: format!("{:?}", build.variables()) };
         for folder in folders {
             ["config", "config.toml"].iter().try_for_each(|name| config.add(&folder.join(name)))?;
         }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use podwright_engine::{Digest, Entry, Failure, Folder, Hasher, Key, Kind, Layout, Selection, Tree};
 
-use super::cached::Site;
+use super::cached::WorkspaceBuild;
 use super::files;
 use crate::explain::some_of;
 
@@ -24,48 +24,53 @@ pub(super) struct Sources {
 
 impl Sources {
     /// Only the workspace's `inputs`.
-    pub(super) fn of_inputs(site: &Site) -> Result<Self, Failure> {
-        let home = site.workspace.path.clone();
+    pub(super) fn of_inputs(build: &WorkspaceBuild) -> Result<Self, Failure> {
+        let home = build.workspace.path.clone();
         let mut sources = Self { top: home.clone(), home, trees: Vec::new(), stubs: Vec::new() };
-        site.workspace.inputs.iter().try_for_each(|input| sources.add_path(site, input))?;
+        build.workspace.inputs.iter().try_for_each(|input| sources.add_path(build, input))?;
         Ok(sources)
     }
 
     /// The workspace's files, less the folders named in `leave_out`, and its `inputs`.
-    pub(super) fn of_workspace(site: &Site, leave_out: &[&str]) -> Result<Self, Failure> {
-        let mut sources = Self::of_inputs(site)?;
-        sources.add(site, files::workspace_selection(&site.context, &site.workspace), leave_out)?;
+    pub(super) fn of_workspace(build: &WorkspaceBuild, leave_out: &[&str]) -> Result<Self, Failure> {
+        let mut sources = Self::of_inputs(build)?;
+        sources.add(build, files::workspace_selection(&build.context, &build.workspace), leave_out)?;
         Ok(sources)
     }
 
-    fn add(&mut self, site: &Site, mut selection: Selection, leave_out: &[&str]) -> Result<(), Failure> {
+    fn add(&mut self, build: &WorkspaceBuild, mut selection: Selection, leave_out: &[&str]) -> Result<(), Failure> {
         let root = selection.root.clone();
         selection
             .rules
             .iter_mut()
             .for_each(|rules| rules.leave_out.extend(leave_out.iter().map(|name| root.join(name))));
         self.reach(&root);
-        self.trees.push((root, Arc::new(Tree::scan(&site.context.store, &selection)?)));
+        self.trees.push((root, Arc::new(Tree::scan(&build.context.store, &selection)?)));
         Ok(())
     }
 
-    pub(super) fn add_folder(&mut self, site: &Site, folder: &Path, leave_out: &[&str]) -> Result<(), Failure> {
-        self.add(site, files::selection(&site.context, folder), leave_out)
+    pub(super) fn add_folder(
+        &mut self,
+        build: &WorkspaceBuild,
+        folder: &Path,
+        leave_out: &[&str],
+    ) -> Result<(), Failure> {
+        self.add(build, files::selection(&build.context, folder), leave_out)
     }
 
     /// Adds a file or folder if it exists, even if it is ignored; for a link, also what it leads to.
-    pub(super) fn add_path(&mut self, site: &Site, path: &Path) -> Result<(), Failure> {
+    pub(super) fn add_path(&mut self, build: &WorkspaceBuild, path: &Path) -> Result<(), Failure> {
         let (Some(folder), true) = (path.parent(), path.exists()) else { return Ok(()) };
         if path.is_dir() {
-            return self.add_folder(site, path, &[]);
+            return self.add_folder(build, path, &[]);
         }
         if !self.has(path) {
-            self.add(site, Selection::file(path), &[])?;
+            self.add(build, Selection::file(path), &[])?;
         }
         match path.read_link() {
             Ok(target) if target.is_relative() => {
                 let target = self.join(folder, &target);
-                if self.has(&target) { Ok(()) } else { self.add_path(site, &target) }
+                if self.has(&target) { Ok(()) } else { self.add_path(build, &target) }
             }
             _ => Ok(()),
         }
@@ -131,12 +136,12 @@ impl Sources {
     }
 
     /// Brings the copy in `work` up to date, and returns the workspace's folder in it.
-    pub(super) async fn copied(self, site: &Site, work: &Folder) -> Result<(Self, PathBuf), Failure> {
+    pub(super) async fn copied(self, build: &WorkspaceBuild, work: &Folder) -> Result<(Self, PathBuf), Failure> {
         let work = work.path().to_owned();
-        site.blocking(move |site, _| self.copy_into(site, &work).map(|folder| (self, folder))).await
+        build.blocking(move |build, _| self.copy_into(build, &work).map(|folder| (self, folder))).await
     }
 
-    fn copy_into(&self, site: &Site, work: &Path) -> Result<PathBuf, Failure> {
+    fn copy_into(&self, build: &WorkspaceBuild, work: &Path) -> Result<PathBuf, Failure> {
         let (mut layout, mut outward) = (Layout::default(), Vec::new());
         for (root, tree) in &self.trees {
             let prefix = self.below_top(root);
@@ -148,15 +153,15 @@ impl Sources {
         }
         if !outward.is_empty() {
             let advice = "make them relative and list their targets in `inputs`, or `exclude` them";
-            site.context.warn(format!(
+            build.context.warn(format!(
                 "the builder of workspace {:?} does not see links that lead outside it: {}; {advice}",
-                site.workspace.name,
+                build.workspace.name,
                 some_of(&outward)
             ));
         }
         self.stubs.iter().for_each(|stub| layout.add_empty(self.below_top(stub)));
         let copy = work.join(COPY);
-        layout.write(&site.context.store, &copy)?;
+        layout.write(&build.context.store, &copy)?;
         Ok(copy.join(self.below_top(&self.home)).components().collect())
     }
 }

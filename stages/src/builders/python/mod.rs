@@ -15,7 +15,7 @@ use self::portable::make_portable;
 use self::requirements::Requirements;
 pub(crate) use self::requirements::package_name;
 use self::uv_lock::UvLock;
-use super::cached::{Builder, Certainty, Product, Site};
+use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::Tool;
 use super::{PYTHON_PACKAGES, Part, Target};
@@ -38,15 +38,15 @@ enum Wanted {
 
 impl Wanted {
     /// `file` is a requirements file or a `pyproject.toml`.
-    fn read(site: &Site, sources: &mut Sources, file: &Path) -> Result<Self, Failure> {
+    fn read(build: &WorkspaceBuild, sources: &mut Sources, file: &Path) -> Result<Self, Failure> {
         let (mut requirements, lock) = (Requirements::default(), file.with_file_name("uv.lock"));
         if !file.ends_with("pyproject.toml") {
-            return requirements.read(site, sources, file).map(|()| Self::Listed(requirements));
+            return requirements.read(build, sources, file).map(|()| Self::Listed(requirements));
         }
-        [file, &lock].into_iter().try_for_each(|path| sources.add_path(site, path))?;
+        [file, &lock].into_iter().try_for_each(|path| sources.add_path(build, path))?;
         requirements.has_unpinned = true;
         if lock.exists() {
-            UvLock::read(site, sources, &lock).map(Self::Locked)
+            UvLock::read(build, sources, &lock).map(Self::Locked)
         } else {
             Ok(Self::Listed(requirements))
         }
@@ -64,31 +64,31 @@ impl Builder for Python {
     type Facts = Facts;
     const NAME: &'static str = "python";
 
-    async fn observe(&self, site: &Site, key: &mut Key) -> Result<Facts, Failure> {
+    async fn observe(&self, build: &WorkspaceBuild, key: &mut Key) -> Result<Facts, Failure> {
         let interpreter = async {
-            match &site.target {
-                Target::ThisMachine => interpreter::of_this_machine(site, self).await,
-                Target::Image(base) => interpreter::of_base(site, self, &*base.get()?)
+            match &build.target {
+                Target::ThisMachine => interpreter::of_this_machine(build, self).await,
+                Target::Image(base) => interpreter::of_base(build, self, &*base.get()?)
                     .await
                     .map(|options| (options.clone(), options.join(" "))),
             }
         };
-        let file = site.workspace.path.join(&self.requirements);
-        let files = site.blocking(move |site, _| {
-            let mut sources = Sources::of_inputs(site)?;
+        let file = build.workspace.path.join(&self.requirements);
+        let files = build.blocking(move |build, _| {
+            let mut sources = Sources::of_inputs(build)?;
             ["uv.toml", "pyproject.toml"]
                 .into_iter()
-                .try_for_each(|name| sources.add_path(site, &site.workspace.path.join(name)))?;
-            Ok((Wanted::read(site, &mut sources, &file)?, sources))
+                .try_for_each(|name| sources.add_path(build, &build.workspace.path.join(name)))?;
+            Ok((Wanted::read(build, &mut sources, &file)?, sources))
         });
-        let uv = Tool::new(site, "uv", &site.workspace.path, INSTALL).args(["--version"]).ask();
+        let uv = Tool::new(build, "uv", &build.workspace.path, INSTALL).args(["--version"]).ask();
         let (uv, (interpreter, description), (wanted, sources)) = tokio::try_join!(uv, interpreter, files)?;
         if let Wanted::Locked(UvLock { folders, .. }) = &wanted
             && !folders.is_empty()
         {
-            site.context.warn(format!(
+            build.context.warn(format!(
                 "workspace {:?} gets the dependencies of the local folders in uv.lock, but not their code: {}; ship each as a workspace",
-                site.workspace.name,
+                build.workspace.name,
                 some_of(folders)
             ));
         }
@@ -103,10 +103,10 @@ impl Builder for Python {
         facts.wanted.pins(&[])
     }
 
-    async fn build(&self, site: &Site, facts: Facts) -> Result<Product, Failure> {
-        let (work, result) = (site.context.store.work_folder(facts.work).await?, site.context.store.new_folder()?);
-        let (sources, folder) = facts.sources.copied(site, &work).await?;
-        let uv = || Tool::new(site, "uv", &folder, INSTALL).working_in(&work, sources.copy_root(work.path()));
+    async fn build(&self, build: &WorkspaceBuild, facts: Facts) -> Result<Product, Failure> {
+        let (work, result) = (build.context.store.work_folder(facts.work).await?, build.context.store.new_folder()?);
+        let (sources, folder) = facts.sources.copied(build, &work).await?;
+        let uv = || Tool::new(build, "uv", &folder, INSTALL).working_in(&work, sources.copy_root(work.path()));
         let (mut file, excludes) = (folder.join(&self.requirements), work.path().join("provided.txt"));
         let mut install = uv()?
             .args(["pip", "install", "--only-binary=:all:", "--link-mode=copy", "--no-progress"])
@@ -140,12 +140,12 @@ impl Builder for Python {
         // `--reinstall` implies `--refresh`, which uv refuses by name when it is offline.
         let is_local =
             sources.entries().any(|entry| entry.path.extension().is_some_and(|extension| extension == "whl"));
-        install.command.args((is_local || site.context.request.rebuild).then_some("--reinstall"));
+        install.command.args((is_local || build.context.request.rebuild).then_some("--reinstall"));
         install.execute(false, "if a package has no wheel, build one and list its path, or put it in the base").await?;
 
         let installed = make_portable(result.path()).at("write", result.path())?;
         let is_determined = facts.wanted.pins(&installed);
-        let tree = site.blocking(move |_, store| store.put_tree(result)).await?;
+        let tree = build.blocking(move |_, store| store.put_tree(result)).await?;
         Ok(Product {
             parts: vec![(Part::PythonPackages, tree)],
             certainty: if is_determined { Certainty::Determined } else { Certainty::Local },

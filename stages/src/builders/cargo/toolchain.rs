@@ -7,9 +7,9 @@ use podwright_oci::Platform;
 use podwright_spec::Cargo;
 
 use super::config::Config;
-use crate::build::Target;
-use crate::build::cached::Site;
-use crate::build::tool::{self, Tool};
+use crate::builders::Target;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::tool::{self, Tool};
 
 pub(super) const INSTALL: &str = "install Rust: see rustup.rs";
 
@@ -37,9 +37,9 @@ fn names(platform: &Platform) -> (&str, &'static str, String) {
 }
 
 impl Toolchain {
-    pub(super) async fn find(site: &Site, cargo: &Cargo, config: &Config) -> Result<Self, Failure> {
-        let (variables, workspace) = (site.variables(), &site.workspace.name);
-        let tool = |program: &str, install| Tool::new(site, program, &site.workspace.path, install);
+    pub(super) async fn find(build: &WorkspaceBuild, cargo: &Cargo, config: &Config) -> Result<Self, Failure> {
+        let (variables, workspace) = (build.variables(), &build.workspace.name);
+        let tool = |program: &str, install| Tool::new(build, program, &build.workspace.path, install);
         let rustc = variables.get("RUSTC").map(String::as_str).or(config.text(&["build", "rustc"])).unwrap_or("rustc");
         let (cargo_version, rustc_version, sysroot) = tokio::try_join!(
             tool("cargo", INSTALL).args(["--version"]).ask(),
@@ -49,10 +49,10 @@ impl Toolchain {
         let host = rustc_version.lines().find_map(|line| line.strip_prefix("host: ")).unwrap_or_default().to_owned();
         let is_installed = |target: &String| Path::new(sysroot.trim()).join("lib/rustlib").join(target).exists();
 
-        let platform = site.target.platform()?;
+        let platform = build.target.platform()?;
         let (processor, abi, gcc) = names(&platform);
         let [gnu, musl] = ["gnu", "musl"].map(|library| format!("{processor}-unknown-linux-{library}{abi}"));
-        let candidates = match (&site.target, &cargo.target) {
+        let candidates = match (&build.target, &cargo.target) {
             (Target::ThisMachine, _) => vec![host.clone()],
             (_, Some(target)) => vec![target.clone()],
             _ if cargo.link_statically && host != gnu => vec![musl, gnu],
@@ -76,12 +76,12 @@ impl Toolchain {
         let mut versions = vec![("Cargo's version", cargo_version), ("the Rust toolchain", rustc_version)];
         match configured.or(linker.as_deref()).unwrap_or("cc") {
             "rust-lld" => {}
-            program if configured.is_some() && tool::which(site, program).is_none() => {}
+            program if configured.is_some() && tool::which(build, program).is_none() => {}
             program => {
                 let install = format!(
                     "install a C compiler for {platform} (on Debian: gcc or gcc-{gcc}), or set `static: true` and add Rust's musl target"
                 );
-                let ask = |argument| Tool::new(site, program, &site.workspace.path, &install).args([argument]).ask();
+                let ask = |argument| Tool::new(build, program, &build.workspace.path, &install).args([argument]).ask();
                 let (version, shared, archive) =
                     tokio::join!(ask("--version"), ask("-print-file-name=libc.so.6"), ask("-print-file-name=libc.a"));
                 let library =

@@ -7,7 +7,7 @@ use podwright_engine::{At, Digest, Failure, Key, Layout, Selection, Tree};
 use podwright_spec::{Script, Workspace};
 
 use super::Part;
-use super::cached::{Builder, Certainty, Product, Site};
+use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::{self, Tool};
 
@@ -20,10 +20,10 @@ pub(super) struct Facts {
 }
 
 /// The digest of a program on the builder's path, which stands for its version.
-fn program_digest(site: &Site, program: &str) -> Result<Option<Digest>, Failure> {
-    let Some(path) = tool::which(site, program) else { return Ok(None) };
+fn program_digest(build: &WorkspaceBuild, program: &str) -> Result<Option<Digest>, Failure> {
+    let Some(path) = tool::which(build, program) else { return Ok(None) };
     let path = path.canonicalize().at("read", &path)?;
-    let tree = Tree::scan(&site.context.store, &Selection::file(&path))?;
+    let tree = Tree::scan(&build.context.store, &Selection::file(&path))?;
     Ok(tree.entries().first().and_then(|entry| entry.digest()))
 }
 
@@ -31,28 +31,28 @@ impl Builder for Script {
     type Facts = Facts;
     const NAME: &'static str = "script";
 
-    async fn observe(&self, site: &Site, key: &mut Key) -> Result<Facts, Failure> {
-        let platform = site.target.platform()?.to_string();
+    async fn observe(&self, build: &WorkspaceBuild, key: &mut Key) -> Result<Facts, Failure> {
+        let platform = build.target.platform()?.to_string();
         key.add_list("the command", &self.command);
         key.add_list("the outputs", &self.outputs);
         key.add("the platform", &platform);
         // What else the command runs cannot be known, but another PATH may well mean other tools.
-        if site.workspace.share != Some(true) {
-            key.add("PATH", tool::environment(site).remove("PATH").unwrap_or_default());
+        if build.workspace.share != Some(true) {
+            key.add("PATH", tool::environment(build).remove("PATH").unwrap_or_default());
         }
         let script = self.clone();
-        let observed = site.blocking(move |site, _| {
+        let observed = build.blocking(move |build, _| {
             let words = script
                 .command
                 .iter()
                 .flat_map(|word| word.split(|c: char| c.is_whitespace() || ";&|()`<>\"'".contains(c)));
             let mut tools = Vec::new();
             for name in words.chain(script.tools.iter().map(String::as_str)).collect::<BTreeSet<_>>() {
-                match program_digest(site, name)? {
+                match program_digest(build, name)? {
                     Some(digest) => tools.push((name.to_owned(), digest)),
                     None if script.tools.iter().any(|tool| tool == name) => {
                         return Err(Failure::new(
-                            format!("workspace {:?} needs `{name}`, which is not installed", site.workspace.name),
+                            format!("workspace {:?} needs `{name}`, which is not installed", build.workspace.name),
                             INSTALL,
                         ));
                     }
@@ -61,7 +61,7 @@ impl Builder for Script {
             }
             // Outputs of a build by hand are no inputs: make would take them for up to date.
             let outputs: Vec<&str> = script.outputs.iter().map(String::as_str).collect();
-            Ok((tools, Sources::of_workspace(site, &outputs)?))
+            Ok((tools, Sources::of_workspace(build, &outputs)?))
         });
         let (tools, sources) = observed.await?;
         tools.into_iter().for_each(|(name, digest)| key.add(format!("the program {name}"), digest.0));
@@ -72,11 +72,15 @@ impl Builder for Script {
         false
     }
 
-    async fn build(&self, site: &Site, Facts { sources, work, platform }: Facts) -> Result<Product, Failure> {
-        let work = site.context.store.work_folder(work).await?;
-        let (sources, folder) = sources.copied(site, &work).await?;
+    async fn build(
+        &self,
+        build: &WorkspaceBuild,
+        Facts { sources, work, platform }: Facts,
+    ) -> Result<Product, Failure> {
+        let work = build.context.store.work_folder(work).await?;
+        let (sources, folder) = sources.copied(build, &work).await?;
         let program = self.command.first().map_or("", String::as_str);
-        let mut tool = Tool::new(site, program, &folder, INSTALL)
+        let mut tool = Tool::new(build, program, &folder, INSTALL)
             .args(self.command.iter().skip(1))
             .working_in(&work, sources.copy_root(work.path()))?;
         tool.command.env("PODWRIGHT_PLATFORM", platform);
@@ -86,12 +90,12 @@ impl Builder for Script {
         if let Some(missing) = self.outputs.iter().find(|output| folder.join(output).symlink_metadata().is_err()) {
             let message = format!(
                 "the script of workspace {:?} did not make its output {missing}\n{printed}",
-                site.workspace.name
+                build.workspace.name
             );
             return Err(Failure::new(message.trim_end(), "`outputs` are relative to the workspace's `path`"));
         }
         let selection = Selection::only(&folder, &self.outputs);
-        let tree = site.blocking(move |_, store| {
+        let tree = build.blocking(move |_, store| {
             let (outputs, result, mut layout) =
                 (Tree::scan(store, &selection)?, store.new_folder()?, Layout::default());
             // Compiled Python is judged by mtimes, which an image does not keep.

@@ -12,7 +12,7 @@ use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::Command;
 use tokio_util::sync::CancellationToken;
 
-use super::cached::Site;
+use super::cached::WorkspaceBuild;
 
 /// A name that ends in `_` stands for all that begin with it.
 const PASSED: &str = "PATH HOME USER TMPDIR XDG_CACHE_HOME XDG_CONFIG_HOME SSH_AUTH_SOCK NETRC \
@@ -30,11 +30,11 @@ const DRAIN_WITHIN: std::time::Duration = std::time::Duration::from_secs(3);
 const SHORTEST_SECRET: usize = 8;
 
 /// All that a builder's programs get.
-pub(super) fn environment(site: &Site) -> BTreeMap<String, String> {
+pub(super) fn environment(build: &WorkspaceBuild) -> BTreeMap<String, String> {
     let is_passed = |name: &str| {
         PASSED.split(' ').any(|passed| name == passed || (passed.ends_with('_') && name.starts_with(passed)))
     };
-    let passed = site
+    let passed = build
         .context
         .request
         .environment
@@ -45,25 +45,25 @@ pub(super) fn environment(site: &Site) -> BTreeMap<String, String> {
         .into_iter()
         .map(|(name, value)| (name.to_owned(), value.to_owned()))
         .chain(passed)
-        .chain(site.variables())
+        .chain(build.variables())
         .collect()
 }
 
-pub(super) fn which(site: &Site, program: &str) -> Option<PathBuf> {
+pub(super) fn which(build: &WorkspaceBuild, program: &str) -> Option<PathBuf> {
     let is_program = |path: &PathBuf| {
         path.metadata().is_ok_and(|metadata| metadata.is_file() && metadata.permissions().mode() & 0o111 != 0)
     };
     if program.contains('/') {
         return Some(PathBuf::from(program)).filter(|path| path.is_absolute() && is_program(path));
     }
-    std::env::split_paths(environment(site).get("PATH")?)
+    std::env::split_paths(environment(build).get("PATH")?)
         .filter(|folder| folder.is_absolute())
         .map(|folder| folder.join(program))
         .find(is_program)
 }
 
 pub(super) struct Tool<'a> {
-    site: &'a Site,
+    build: &'a WorkspaceBuild,
     name: String,
     install: &'a str,
     pub command: Command,
@@ -82,17 +82,17 @@ impl Drop for Group {
 
 impl<'a> Tool<'a> {
     /// `install` says how to get the program.
-    pub(super) fn new(site: &'a Site, program: &str, folder: &Path, install: &'a str) -> Self {
+    pub(super) fn new(build: &'a WorkspaceBuild, program: &str, folder: &Path, install: &'a str) -> Self {
         let mut command = Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
         command
             .env_clear()
-            .envs(environment(site))
+            .envs(environment(build))
             .current_dir(folder)
             .stdin(Stdio::null())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped());
         command.process_group(0);
-        Self { site, name: program.to_owned(), install, command, shown_as: None }
+        Self { build, name: program.to_owned(), install, command, shown_as: None }
     }
 
     pub(super) fn args(mut self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Self {
@@ -102,7 +102,7 @@ impl<'a> Tool<'a> {
 
     /// The program shares the folder's lock, so that if Podwright is killed, no later build works beside it.
     pub(super) fn working_in(mut self, work: &Folder, (copy, original): (PathBuf, &Path)) -> Result<Self, Failure> {
-        if !self.site.context.store.is_read_only() {
+        if !self.build.context.store.is_read_only() {
             self.command.stdin(work.lock().file().try_clone().at("lock", work.path())?);
         }
         Ok(Self { shown_as: Some((copy.display().to_string(), original.display().to_string())), ..self })
@@ -115,7 +115,7 @@ impl<'a> Tool<'a> {
 
     /// Returns the last lines that it printed, or with `keep_output` its standard output. `hint` is for its failure.
     pub(super) async fn execute(mut self, keep_output: bool, hint: &str) -> Result<String, Failure> {
-        let workspace = &self.site.workspace.name;
+        let workspace = &self.build.workspace.name;
         let mut child = self.command.spawn().map_err(|error| match error.kind() {
             std::io::ErrorKind::NotFound => Failure::new(
                 format!("workspace {workspace:?} needs `{}`, which is not installed", self.name),
@@ -134,7 +134,7 @@ impl<'a> Tool<'a> {
             let line = hidden.iter().fold(without_logins(&line), |line, value| line.replace(value, "[hidden]"));
             let line =
                 self.shown_as.as_ref().map_or_else(|| line.clone(), |(copy, original)| line.replace(copy, original));
-            self.site.context.request.reporter.builder_said(&self.site.id, &line);
+            self.build.context.request.reporter.builder_said(&self.build.id, &line);
             let mut said = said.lock();
             let excess = said.len().saturating_sub(LINES_KEPT - 1);
             said.drain(..excess);
@@ -179,7 +179,7 @@ impl<'a> Tool<'a> {
             Some((_, password)) => Some(password.to_owned()),
             None => is_credential(&name).then_some(value),
         };
-        environment(self.site).into_iter().filter_map(secret).filter(|value| value.len() >= SHORTEST_SECRET).collect()
+        environment(self.build).into_iter().filter_map(secret).filter(|value| value.len() >= SHORTEST_SECRET).collect()
     }
 }
 

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use podwright_engine::{Execution, Failure, Graph, Key, Made, Outcome, Progress, Recall, Stage, StageKey, Store};
+use podwright_engine::{Execution, Failure, Graph, Key, Lookup, Outcome, Produced, Progress, Stage, StageKey, Store};
 use rayon::prelude::*;
 
 const RUNS: usize = 5;
@@ -29,12 +29,12 @@ impl Stage for Nothing {
         Ok(())
     }
 
-    async fn recall(&self, _: StageKey, (): &(), record: Option<()>) -> Result<Recall<()>, Failure> {
-        Ok(record.map_or(Recall::Miss, Recall::Hit))
+    async fn lookup(&self, _: StageKey, (): &mut (), record: Option<()>) -> Result<Lookup<()>, Failure> {
+        Ok(record.map_or(Lookup::Miss, Lookup::Hit))
     }
 
-    async fn run(&self, _: StageKey, (): ()) -> Result<Made<(), ()>, Failure> {
-        Ok(Made::new((), Some(())))
+    async fn run(&self, _: StageKey, (): ()) -> Result<Produced<(), ()>, Failure> {
+        Ok(Produced::new((), Some(())))
     }
 }
 

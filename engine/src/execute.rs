@@ -18,7 +18,7 @@ use crate::failure::Failure;
 use crate::graph::{AnyOutput, Graph};
 use crate::history::History;
 use crate::key::{Key, StageKey};
-use crate::stage::{Recall, Stage};
+use crate::stage::{Lookup, Stage};
 use crate::store::Store;
 
 /// Keeps the memory of a very wide graph in proportion to the work under way.
@@ -247,30 +247,30 @@ impl Shared {
 
         let stored = store.get_bytes(digest.0);
         let reason = match stage.lookup(digest, &mut facts, parse(&stored)).await? {
-            Recall::Hit(output) => return self.finish_hit(stage, digest, facts, output).await,
-            Recall::Miss => self.history.explain(id, key, digest),
-            Recall::MissBecause(reason) => reason,
+            Lookup::Hit(output) => return self.finish_hit(stage, digest, facts, output).await,
+            Lookup::Miss => self.history.explain(id, key, digest),
+            Lookup::MissBecause(reason) => reason,
         };
         if store.is_read_only() {
-            let foreseen = stage.foresee(digest, facts).await?;
-            return ended(foreseen.found, reason, foreseen.output.map(erase));
+            let planned = stage.plan(digest, facts).await?;
+            return ended(planned.found, reason, planned.output.map(erase));
         }
         self.execution.progress.started(id, &reason);
         let _lock = if S::WAITS { None } else { Some(store.lock(digest.0).await?) };
         // Another process may have done the work while this one waited for the lock.
         let newer = store.get_bytes(digest.0);
         if newer != stored
-            && let Recall::Hit(output) = stage.lookup(digest, &mut facts, parse(&newer)).await?
+            && let Lookup::Hit(output) = stage.lookup(digest, &mut facts, parse(&newer)).await?
         {
             return self.finish_hit(stage, digest, facts, output).await;
         }
         // A run that fails or leaves no record must not let an older record stand.
         store.forget(digest.0);
-        let made = stage.run(digest, facts).await?;
-        if let Some(record) = made.record {
+        let produced = stage.run(digest, facts).await?;
+        if let Some(record) = produced.record {
             store.put(digest.0, &record)?;
         }
-        ended(made.found, reason, Some(erase(made.output)))
+        ended(produced.found, reason, Some(erase(produced.output)))
     }
 
     async fn finish_hit<S: Stage>(

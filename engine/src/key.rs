@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use crate::digest::{Digest, Hasher};
-use crate::snapshot::{Kind, Tree};
+use crate::snapshot::{EntryKind, Tree};
 
 pub(crate) const ROW_DIGITS: usize = 16;
 
@@ -84,9 +84,9 @@ impl Key {
             let prefix = prefix.join("");
             for entry in tree.entries() {
                 let (digest, suffix) = match &entry.kind {
-                    Kind::Folder => (0, "/"),
-                    Kind::Link(target) => (Digest::of(target.as_os_str().as_encoded_bytes()).prefix(), ""),
-                    Kind::File { executable, .. } => {
+                    EntryKind::Folder => (0, "/"),
+                    EntryKind::Link(target) => (Digest::of(target.as_os_str().as_encoded_bytes()).prefix(), ""),
+                    EntryKind::File { executable, .. } => {
                         (entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable), "")
                     }
                 };

@@ -20,6 +20,6 @@ pub use execute::{Execution, Outcome, Progress, Report};
 pub use failure::{At, Failure, blocking};
 pub use graph::{Graph, Handle, StageIndex};
 pub use key::{Key, StageKey};
-pub use snapshot::{Entry, Kind, Layout, Rules, Scan, Selection, Tree};
-pub use stage::{Foreseen, Made, Recall, Stage};
+pub use snapshot::{Entry, EntryKind, Layout, Rules, Scan, Selection, Tree};
+pub use stage::{Lookup, Planned, Produced, Stage};
 pub use store::{Folder, Lock, Store, Trimmed};

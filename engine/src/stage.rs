@@ -23,25 +23,13 @@ pub trait Stage: Send + Sync + 'static {
     fn observe(&self, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
 
     /// Checks that an earlier result still holds, and changes nothing outside `facts`. What it leaves in `facts` reaches
-    /// `run`, `foresee` or `after_hit`. It is called again if another process stores a record in the meantime.
+    /// `run`, `plan` or `after_hit`. It is called again if another process stores a record in the meantime.
     fn lookup(
         &self,
         key: StageKey,
         facts: &mut Self::Facts,
         record: Option<Self::Record>,
-    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send {
-        self.recall(key, facts, record)
-    }
-
-    /// `lookup`, for a stage that has nothing to hand on.
-    fn recall(
-        &self,
-        _key: StageKey,
-        _facts: &Self::Facts,
-        _record: Option<Self::Record>,
-    ) -> impl Future<Output = Result<Recall<Self::Output>, Failure>> + Send {
-        async { Ok(Recall::Miss) }
-    }
+    ) -> impl Future<Output = Result<Lookup<Self::Output>, Failure>> + Send;
 
     /// The effects that a cached result needs too, such as publishing it. Never called in a plan.
     fn after_hit(
@@ -57,26 +45,26 @@ pub trait Stage: Send + Sync + 'static {
         &self,
         key: StageKey,
         facts: Self::Facts,
-    ) -> impl Future<Output = Result<Made<Self::Output, Self::Record>, Failure>> + Send;
+    ) -> impl Future<Output = Result<Produced<Self::Output, Self::Record>, Failure>> + Send;
 
     /// What `run` would do, as far as that is known without changing anything.
-    fn foresee(
+    fn plan(
         &self,
         _key: StageKey,
         _facts: Self::Facts,
-    ) -> impl Future<Output = Result<Foreseen<Self::Output>, Failure>> + Send {
-        async { Ok(Foreseen { output: None, found: None }) }
+    ) -> impl Future<Output = Result<Planned<Self::Output>, Failure>> + Send {
+        async { Ok(Planned { output: None, found: None }) }
     }
 }
 
-pub enum Recall<Output> {
+pub enum Lookup<Output> {
     Hit(Output),
     /// The engine finds the reason, by comparing keys.
     Miss,
     MissBecause(String),
 }
 
-pub struct Made<Output, Record> {
+pub struct Produced<Output, Record> {
     pub output: Output,
     /// `None` leaves no trace, so that the stage runs again.
     pub record: Option<Record>,
@@ -84,13 +72,13 @@ pub struct Made<Output, Record> {
     pub found: Option<String>,
 }
 
-impl<Output, Record> Made<Output, Record> {
+impl<Output, Record> Produced<Output, Record> {
     pub fn new(output: Output, record: Option<Record>) -> Self {
         Self { output, record, found: None }
     }
 }
 
-pub struct Foreseen<Output> {
+pub struct Planned<Output> {
     pub output: Option<Output>,
     pub found: Option<String>,
 }

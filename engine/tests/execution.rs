@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use podwright_engine::Outcome::{Cached, Failed, Ran, Skipped, Undecided};
 use podwright_engine::{
-    Execution, Failure, Graph, Handle, Key, Made, Outcome, Progress, Recall, Report, Selection, Stage, StageKey, Store,
-    Tree,
+    Execution, Failure, Graph, Handle, Key, Lookup, Outcome, Produced, Progress, Report, Selection, Stage, StageKey,
+    Store, Tree,
 };
 use tokio::sync::Barrier;
 use tokio_util::sync::CancellationToken;
@@ -48,11 +48,11 @@ impl Stage for Step {
         Ok(self.setting.to_lowercase() + &inputs.concat())
     }
 
-    async fn lookup(&self, _: StageKey, facts: &mut String, record: Option<String>) -> Result<Recall<String>, Failure> {
+    async fn lookup(&self, _: StageKey, facts: &mut String, record: Option<String>) -> Result<Lookup<String>, Failure> {
         if self.setting == "learn" {
             facts.push_str("ed in the lookup");
         }
-        Ok(record.map_or(Recall::Miss, Recall::Hit))
+        Ok(record.map_or(Lookup::Miss, Lookup::Hit))
     }
 
     async fn after_hit(&self, _: StageKey, _: String, _: &String) -> Result<(), Failure> {
@@ -60,7 +60,7 @@ impl Stage for Step {
         Ok(())
     }
 
-    async fn run(&self, key: StageKey, output: String) -> Result<Made<String, String>, Failure> {
+    async fn run(&self, key: StageKey, output: String) -> Result<Produced<String, String>, Failure> {
         self.counts.runs.fetch_add(1, SeqCst);
         self.counts.most_running.fetch_max(self.counts.running.fetch_add(1, SeqCst) + 1, SeqCst);
         if let Some(meeting) = &self.meeting {
@@ -75,8 +75,8 @@ impl Stage for Step {
                 self.cancel.cancel();
                 std::future::pending().await
             }
-            "key" => Ok(Made::new(key.to_string(), None)),
-            _ => Ok(Made::new(output.clone(), Some(output))),
+            "key" => Ok(Produced::new(key.to_string(), None)),
+            _ => Ok(Produced::new(output.clone(), Some(output))),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 
-use super::{Entry, Kind, Selection, Tree};
+use super::{Entry, EntryKind, Selection, Tree};
 use crate::disk::remove_all;
 use crate::failure::{At, Failure};
 use crate::store::Store;
@@ -34,7 +34,7 @@ impl<'a> Layout<'a> {
             let path = prefix.join(&entry.path);
             self.add_folder(path.parent().unwrap_or(prefix));
             match entry.kind {
-                Kind::Folder => self.add_folder(&path),
+                EntryKind::Folder => self.add_folder(&path),
                 _ => _ = self.0.entry(path).or_insert(Item::From(tree, entry)),
             }
         }
@@ -75,8 +75,8 @@ impl<'a> Layout<'a> {
         let mut missing: BTreeMap<&Path, &Item> = self.0.iter().map(|(path, item)| (path.as_path(), item)).collect();
         for entry in present.iter().rev() {
             let is_right = match self.0.get(&entry.path) {
-                Some(Item::Folder) => entry.kind == Kind::Folder,
-                Some(Item::Empty) => entry.kind == Kind::File { executable: false, size: 0 },
+                Some(Item::Folder) => entry.kind == EntryKind::Folder,
+                Some(Item::Empty) => entry.kind == EntryKind::File { executable: false, size: 0 },
                 Some(Item::From(_, wanted)) => wanted.is_same_as(entry),
                 None => false,
             };
@@ -97,12 +97,14 @@ impl<'a> Layout<'a> {
 impl Item<'_> {
     fn create(&self, path: &Path) -> Result<(), Failure> {
         let executable = match self {
-            Self::From(_, Entry { kind: Kind::Link(target), .. }) => return symlink(target, path).at("create", path),
+            Self::From(_, Entry { kind: EntryKind::Link(target), .. }) => {
+                return symlink(target, path).at("create", path);
+            }
             Self::Folder => fs::create_dir(path).at("create", path).map(|()| true)?,
             Self::Empty => File::create_new(path).at("create", path).map(|_| false)?,
             Self::From(tree, entry) => {
                 entry.copy(tree.root(), &mut File::create_new(path).at("create", path)?, path)?;
-                matches!(entry.kind, Kind::File { executable: true, .. })
+                matches!(entry.kind, EntryKind::File { executable: true, .. })
             }
         };
         fs::set_permissions(path, Permissions::from_mode(if executable { 0o755 } else { 0o644 })).at("create", path)

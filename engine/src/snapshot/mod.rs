@@ -52,7 +52,7 @@ impl Selection {
 
 /// Of a file's metadata only the executable bit is kept: the rest differs between checkouts of the same sources.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum EntryKind {
     Folder,
     File { executable: bool, size: u64 },
     Link(PathBuf),
@@ -62,7 +62,7 @@ pub enum Kind {
 pub struct Entry {
     /// Relative to the root.
     pub path: PathBuf,
-    pub kind: Kind,
+    pub kind: EntryKind,
     stat: Stat,
     digest: OnceLock<Digest>,
 }
@@ -74,11 +74,11 @@ impl Entry {
     }
 
     fn is_file(&self) -> bool {
-        matches!(self.kind, Kind::File { .. })
+        matches!(self.kind, EntryKind::File { .. })
     }
 
     pub fn size(&self) -> u64 {
-        if let Kind::File { size, .. } = self.kind { size } else { 0 }
+        if let EntryKind::File { size, .. } = self.kind { size } else { 0 }
     }
 
     pub fn is_same_as(&self, other: &Entry) -> bool {
@@ -88,9 +88,9 @@ impl Entry {
     pub fn hash_into(&self, hasher: &mut Hasher) {
         hasher.field(self.path.as_os_str().as_encoded_bytes());
         match &self.kind {
-            Kind::Folder => hasher.field("folder"),
-            Kind::Link(target) => hasher.field("link").field(target.as_os_str().as_encoded_bytes()),
-            Kind::File { executable, .. } => hasher
+            EntryKind::Folder => hasher.field("folder"),
+            EntryKind::Link(target) => hasher.field("link").field(target.as_os_str().as_encoded_bytes()),
+            EntryKind::File { executable, .. } => hasher
                 .field(if *executable { "program" } else { "file" })
                 .field(self.digest().map_or([0; 32], |digest| digest.0)),
         };

@@ -14,7 +14,7 @@ use rustix::fs::{AtFlags, CWD, Dir, DirEntry, FileType, Mode, OFlags};
 
 use super::ignore_rules::{IGNORE_FILES, Patterns};
 use super::stat_cache::Stat;
-use super::{Entry, Kind, Selection};
+use super::{Entry, EntryKind, Selection};
 use crate::failure::{At, Failure};
 
 const ALWAYS_LEFT_OUT: [&str; 2] = [".git", "__pycache__"];
@@ -43,7 +43,7 @@ impl Listing {
     fn flatten_into(self, all: &mut Vec<Entry>) {
         let mut inner = self.inner.into_iter();
         for entry in self.entries {
-            let held = if entry.kind == Kind::Folder { inner.next() } else { None };
+            let held = if entry.kind == EntryKind::Folder { inner.next() } else { None };
             all.push(entry);
             held.into_iter().for_each(|listing| listing.flatten_into(all));
         }
@@ -74,18 +74,18 @@ pub(super) fn walk(selection: &Selection) -> Result<Vec<Entry>, Failure> {
         );
         let absolute = root.join(path);
         let entry = walk.entry(path.clone(), stat_at(CWD, absolute.as_os_str()).at("read", &absolute)?)?;
-        if entry.kind == Kind::Folder {
+        if entry.kind == EntryKind::Folder {
             walk.folder(CWD, absolute.as_os_str(), path, None)?.flatten_into(&mut entries);
         }
         entries.push(entry);
     }
-    entries.sort_by(|a, b| (&a.path, a.kind != Kind::Folder).cmp(&(&b.path, b.kind != Kind::Folder)));
+    entries.sort_by(|a, b| (&a.path, a.kind != EntryKind::Folder).cmp(&(&b.path, b.kind != EntryKind::Folder)));
     entries.dedup_by(|a, b| a.path == b.path);
     Ok(entries)
 }
 
 fn folder(path: PathBuf) -> Entry {
-    Entry { path, kind: Kind::Folder, stat: Stat::default(), digest: Default::default() }
+    Entry { path, kind: EntryKind::Folder, stat: Stat::default(), digest: Default::default() }
 }
 
 fn name_of(item: &DirEntry) -> &OsStr {
@@ -149,7 +149,7 @@ impl Walk<'_> {
                 Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => continue,
                 Some(Err(error)) => return Err(unreadable(&path, error)),
             };
-            folders.extend((entry.kind == Kind::Folder).then_some((name, entries.len())));
+            folders.extend((entry.kind == EntryKind::Folder).then_some((name, entries.len())));
             entries.push(entry);
         }
         let descend = |&(name, position): &(&OsStr, usize)| self.folder(here, name, &entries[position].path, patterns);
@@ -175,11 +175,11 @@ impl Walk<'_> {
 
     fn entry(&self, path: PathBuf, stat: Stat) -> Result<Entry, Failure> {
         let kind = match stat.file_type() {
-            FileType::RegularFile => Kind::File { executable: stat.is_executable(), size: stat.size },
-            FileType::Directory => Kind::Folder,
+            FileType::RegularFile => EntryKind::File { executable: stat.is_executable(), size: stat.size },
+            FileType::Directory => EntryKind::Folder,
             FileType::Symlink => {
                 let absolute = self.absolute(&path);
-                Kind::Link(absolute.read_link().at("read", &absolute)?)
+                EntryKind::Link(absolute.read_link().at("read", &absolute)?)
             }
             _ => {
                 let what = "is a socket, a pipe or a device, which cannot be shipped";

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use podwright_engine::{
-    Digest, Failure, Foreseen, Key, Made, Recall, Selection, Stage, StageKey, Store, Tree, blocking,
+    Digest, Failure, Key, Lookup, Planned, Produced, Selection, Stage, StageKey, Store, Tree, blocking,
 };
 use podwright_spec::Workspace;
 use serde::{Deserialize, Serialize};
@@ -167,17 +167,17 @@ impl<B: Builder> Stage for Build<B> {
         self.builder.observe(&self.build, key).await
     }
 
-    async fn recall(&self, key: StageKey, _: &B::Facts, record: Option<Record>) -> Result<Recall<Built>, Failure> {
+    async fn lookup(&self, key: StageKey, _: &mut B::Facts, record: Option<Record>) -> Result<Lookup<Built>, Failure> {
         if self.build.context.request.rebuild {
-            return Ok(Recall::MissBecause("--rebuild".to_owned()));
+            return Ok(Lookup::MissBecause("--rebuild".to_owned()));
         }
         Ok(match self.build.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
-            Some(product) => Recall::Hit(self.finish(key, product, SharedCopy::Unknown).await),
-            None => Recall::Miss,
+            Some(product) => Lookup::Hit(self.finish(key, product, SharedCopy::Unknown).await),
+            None => Lookup::Miss,
         })
     }
 
-    async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Made<Built, Record>, Failure> {
+    async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Produced<Built, Record>, Failure> {
         let context = &self.build.context;
         let fetched = if self.looks_in_registry(&facts) { share::fetch(context, key).await } else { Ok(None) };
         let copy = match &fetched {
@@ -198,11 +198,11 @@ impl<B: Builder> Stage for Build<B> {
             None => self.builder.build(&self.build, facts).await?,
         };
         let record = (product.certainty != Certainty::Unkeyed).then(|| Record::of(&product));
-        Ok(Made { output: self.finish(key, product, copy).await, record, found })
+        Ok(Produced { output: self.finish(key, product, copy).await, record, found })
     }
 
-    async fn foresee(&self, key: StageKey, facts: B::Facts) -> Result<Foreseen<Built>, Failure> {
+    async fn plan(&self, key: StageKey, facts: B::Facts) -> Result<Planned<Built>, Failure> {
         let is_shared = self.looks_in_registry(&facts) && share::find(&self.build.context, key).await?.is_some();
-        Ok(Foreseen { output: None, found: is_shared.then(|| IN_REGISTRY.to_owned()) })
+        Ok(Planned { output: None, found: is_shared.then(|| IN_REGISTRY.to_owned()) })
     }
 }

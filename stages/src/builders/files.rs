@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytesize::ByteSize;
 use podwright_engine::{
-    Entry, Failure, Foreseen, Key, Made, Recall, Rules, Scan, Selection, Stage, StageKey, Tree, blocking,
+    Entry, Failure, Key, Lookup, Planned, Produced, Rules, Scan, Selection, Stage, StageKey, Tree, blocking,
 };
 use podwright_spec::Workspace;
 
@@ -112,15 +112,15 @@ impl Stage for Files {
         Ok(tree)
     }
 
-    async fn recall(&self, _: StageKey, tree: &Arc<Tree>, record: Option<()>) -> Result<Recall<Built>, Failure> {
-        Ok(record.map_or(Recall::Miss, |()| Recall::Hit(self.built(tree))))
+    async fn lookup(&self, _: StageKey, tree: &mut Arc<Tree>, record: Option<()>) -> Result<Lookup<Built>, Failure> {
+        Ok(record.map_or(Lookup::Miss, |()| Lookup::Hit(self.built(tree))))
     }
 
-    async fn run(&self, _: StageKey, tree: Arc<Tree>) -> Result<Made<Built, ()>, Failure> {
-        Ok(Made::new(self.built(&tree), Some(())))
+    async fn run(&self, _: StageKey, tree: Arc<Tree>) -> Result<Produced<Built, ()>, Failure> {
+        Ok(Produced::new(self.built(&tree), Some(())))
     }
 
-    async fn foresee(&self, _: StageKey, tree: Arc<Tree>) -> Result<Foreseen<Built>, Failure> {
-        Ok(Foreseen { output: Some(self.built(&tree)), found: None })
+    async fn plan(&self, _: StageKey, tree: Arc<Tree>) -> Result<Planned<Built>, Failure> {
+        Ok(Planned { output: Some(self.built(&tree)), found: None })
     }
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::{
-    At, Digest, Failure, Graph, Handle, Key, Made, Recall, Selection, Stage, StageKey, Tree, blocking,
+    At, Digest, Failure, Graph, Handle, Key, Lookup, Produced, Selection, Stage, StageKey, Tree, blocking,
 };
 use podwright_oci::Executable;
 
@@ -80,15 +80,15 @@ impl Stage for OwnProgram {
         Ok(files)
     }
 
-    async fn recall(&self, _: StageKey, _: &Self::Facts, record: Option<Digest>) -> Result<Recall<Built>, Failure> {
+    async fn lookup(&self, _: StageKey, _: &mut Self::Facts, record: Option<Digest>) -> Result<Lookup<Built>, Failure> {
         let store = self.0.store.clone();
         blocking(move || {
-            Ok(record.and_then(|digest| store.get_tree(digest)).map_or(Recall::Miss, |tree| Recall::Hit(built(tree))))
+            Ok(record.and_then(|digest| store.get_tree(digest)).map_or(Lookup::Miss, |tree| Lookup::Hit(built(tree))))
         })
         .await
     }
 
-    async fn run(&self, _: StageKey, files: Self::Facts) -> Result<Made<Built, Digest>, Failure> {
+    async fn run(&self, _: StageKey, files: Self::Facts) -> Result<Produced<Built, Digest>, Failure> {
         let store = self.0.store.clone();
         let tree = blocking(move || {
             let folder = store.new_folder()?;
@@ -106,6 +106,6 @@ impl Stage for OwnProgram {
         });
         let tree = tree.await?;
         let digest = tree.digest();
-        Ok(Made::new(built(tree), Some(digest)))
+        Ok(Produced::new(built(tree), Some(digest)))
     }
 }

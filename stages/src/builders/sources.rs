@@ -3,7 +3,7 @@
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use podwright_engine::{Digest, Entry, Failure, Folder, Hasher, Key, Kind, Layout, Selection, Tree};
+use podwright_engine::{Digest, Entry, EntryKind, Failure, Folder, Hasher, Key, Layout, Selection, Tree};
 
 use super::cached::WorkspaceBuild;
 use super::files;
@@ -146,7 +146,8 @@ impl Sources {
         for (root, tree) in &self.trees {
             let prefix = self.below_top(root);
             layout.add_some(prefix, tree, |entry| {
-                let stays = !matches!(&entry.kind, Kind::Link(target) if leaves(&prefix.join(&entry.path), target));
+                let stays =
+                    !matches!(&entry.kind, EntryKind::Link(target) if leaves(&prefix.join(&entry.path), target));
                 outward.extend((!stays).then(|| self.label(&root.join(&entry.path)).display().to_string()));
                 stays
             });

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::path::Path;
 
-use podwright_engine::{Failure, Kind};
+use podwright_engine::{EntryKind, Failure};
 use podwright_oci::{Contents, Executable};
 
 use super::base::{Base, glibc};
@@ -26,14 +26,14 @@ pub(super) async fn check(
         pieces.iter().any(|(piece, placement)| {
             inside(placement).is_some_and(|path| {
                 path.ancestors().any(|above| {
-                    piece.tree.find(above).is_some_and(|entry| above == path || entry.kind != Kind::Folder)
+                    piece.tree.find(above).is_some_and(|entry| above == path || entry.kind != EntryKind::Folder)
                 })
             })
         })
     };
     for (piece, _) in pieces.iter().filter(|(piece, _)| piece.has_built_programs) {
         for entry in
-            piece.tree.entries().iter().filter(|entry| matches!(entry.kind, Kind::File { executable: true, .. }))
+            piece.tree.entries().iter().filter(|entry| matches!(entry.kind, EntryKind::File { executable: true, .. }))
         {
             let Some(executable) = File::open(piece.tree.root().join(&entry.path)).ok().and_then(Executable::read)
             else {

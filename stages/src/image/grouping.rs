@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::os::unix::ffi::OsStrExt;
 
-use podwright_engine::{Digest, Entry, Kind};
+use podwright_engine::{Digest, Entry, EntryKind};
 
 const LARGE_FILE: u64 = 4 << 20;
 const LARGE_FILE_LAYERS: u64 = 8;
@@ -58,7 +58,7 @@ fn folder(entry: &Entry) -> &[u8] {
 /// Each step of `coarseness` halves the number of layers.
 pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> BTreeMap<Bucket, Vec<usize>> {
     let is_leaf = |(position, entry): &(usize, &Entry)| {
-        entry.kind != Kind::Folder || entries.get(position + 1).is_none_or(|next| folder(next) != path(entry))
+        entry.kind != EntryKind::Folder || entries.get(position + 1).is_none_or(|next| folder(next) != path(entry))
     };
     let is_large = |entry: &Entry| !are_packages && coarseness < COARSEST && entry.size() >= LARGE_FILE;
     let unit = |entry| {

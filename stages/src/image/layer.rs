@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{BufReader, BufWriter};
 use std::path::{Path, PathBuf};
 
-use podwright_engine::{At, Digest, Entry, Failure, Hasher, Kind};
+use podwright_engine::{At, Digest, Entry, EntryKind, Failure, Hasher};
 use podwright_oci::{Attributes, Blocks, Earlier, Layer, LayerWriter};
 use rayon::prelude::*;
 
@@ -65,7 +65,7 @@ impl Job<'_> {
         });
         let read = |&member: &usize| {
             let entry = &self.entries[member];
-            let is_small = matches!(entry.kind, Kind::File { size, .. } if size < STREAMED_FROM);
+            let is_small = matches!(entry.kind, EntryKind::File { size, .. } if size < STREAMED_FROM);
             Ok((entry, is_small.then(|| entry.read(self.root)).transpose()?))
         };
         let mut ready: Vec<Result<_, Failure>> = Vec::new();
@@ -106,15 +106,18 @@ impl Job<'_> {
                 return Err(Failure::new(message, "rename it, or leave it out with `exclude`"));
             }
             let (path, owner) = (self.placement.real(&entry.path), self.placement.owner);
-            add_folders(&mut writer, if entry.kind == Kind::Folder { &path } else { path.parent().unwrap_or(&path) })?;
+            add_folders(
+                &mut writer,
+                if entry.kind == EntryKind::Folder { &path } else { path.parent().unwrap_or(&path) },
+            )?;
             // Links in the base can lead two equal files to one path, which a layer may hold only once.
             if self.placement.is_redirected() && !files.insert(path.clone()) {
                 return Ok(());
             }
             match &entry.kind {
-                Kind::Folder => Ok(()),
-                Kind::Link(target) => writer.link(&path, owner, target),
-                &Kind::File { executable, size } => {
+                EntryKind::Folder => Ok(()),
+                EntryKind::Link(target) => writer.link(&path, owner, target),
+                &EntryKind::File { executable, size } => {
                     let attributes = Attributes { mode: if executable { 0o755 } else { 0o644 }, owner };
                     // Python trusts a .pyc whose source has the same size and mtime, so the mtime follows the content.
                     let is_python = entry.path.extension().is_some_and(|extension| extension == "py");

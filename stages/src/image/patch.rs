@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 
-use podwright_engine::{Failure, Handle, Key, Made, Recall, Stage, StageKey};
+use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey};
 use podwright_oci::{Additions, BlobStream, Descriptor, Image, MOST_LAYERS, Repository, file_stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -193,19 +193,19 @@ impl Stage for Patch {
         Ok(ingredients)
     }
 
-    async fn recall(
+    async fn lookup(
         &self,
         _: StageKey,
-        ingredients: &Ingredients,
+        ingredients: &mut Ingredients,
         record: Option<Record>,
-    ) -> Result<Recall<Patched>, Failure> {
+    ) -> Result<Lookup<Patched>, Failure> {
         match record {
-            Some(record) => self.finish(ingredients.clone(), &record, None).await.map(Recall::Hit),
-            None => Ok(Recall::Miss),
+            Some(record) => self.finish(ingredients.clone(), &record, None).await.map(Lookup::Hit),
+            None => Ok(Lookup::Miss),
         }
     }
 
-    async fn run(&self, _: StageKey, ingredients: Ingredients) -> Result<Made<Patched, Record>, Failure> {
+    async fn run(&self, _: StageKey, ingredients: Ingredients) -> Result<Produced<Patched, Record>, Failure> {
         let placements = ingredients.placements(&self.context).await?;
         let placed: Vec<(&Piece, &Placement)> = ingredients.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
         refuse_conflicts(&placed)?;
@@ -225,6 +225,6 @@ impl Stage for Patch {
         let record = Record { image: ingredients.base.image.patch(&additions).explained()?, warnings };
         let patched = self.finish(ingredients, &record, Some(recipes)).await?;
         // With a higher limit, the next run may be able to make the checks that this one could not.
-        Ok(Made::new(patched, is_checked.then_some(record)))
+        Ok(Produced::new(patched, is_checked.then_some(record)))
     }
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 
-use podwright_engine::{Entry, Failure, Hasher, Kind};
+use podwright_engine::{Entry, EntryKind, Failure, Hasher};
 use podwright_oci::{Attributes, Contents, Item};
 
 use crate::builders::{Destination, Piece};
@@ -51,7 +51,7 @@ impl Placement {
         let plain = Self::plain(&piece.to);
         let mut placement = Self { home: resolve(&plain.home)?, root: resolve(&plain.root)?, ..plain };
         placement.note_existing(&placement.root.clone(), base);
-        for entry in piece.tree.entries().iter().filter(|entry| entry.kind == Kind::Folder) {
+        for entry in piece.tree.entries().iter().filter(|entry| entry.kind == EntryKind::Folder) {
             let path = placement.real(&entry.path);
             if base.get(&path).is_some() {
                 let real = resolve(&path)?;
@@ -121,11 +121,10 @@ pub(crate) fn refuse_conflicts(pieces: &[(&Piece, &Placement)]) -> Result<(), Fa
     // `None` is a folder.
     let mut taken: HashMap<PathBuf, (&Piece, Option<&Entry>)> = HashMap::new();
     for (_, &(piece, placement)) in overlapping {
-        let entries = piece
-            .tree
-            .entries()
-            .iter()
-            .map(|entry| (placement.real(&entry.path), Some(entry).filter(|entry| entry.kind != Kind::Folder)));
+        let entries =
+            piece.tree.entries().iter().map(|entry| {
+                (placement.real(&entry.path), Some(entry).filter(|entry| entry.kind != EntryKind::Folder))
+            });
         for (path, entry) in placement.root.ancestors().map(|folder| (folder.to_owned(), None)).chain(entries) {
             match (taken.insert(path.clone(), (piece, entry)), entry) {
                 (None, _) | (Some((_, None)), None) => {}

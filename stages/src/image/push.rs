@@ -3,7 +3,7 @@
 
 use std::sync::Arc;
 
-use podwright_engine::{Digest, Failure, Foreseen, Handle, Hasher, Key, Made, Recall, Stage, StageKey};
+use podwright_engine::{Digest, Failure, Handle, Hasher, Key, Lookup, Planned, Produced, Stage, StageKey};
 use podwright_oci::Image;
 
 use super::patch::Patched;
@@ -57,25 +57,25 @@ impl Stage for Push {
         Ok(patched)
     }
 
-    async fn recall(&self, _: StageKey, patched: &Arc<Patched>, _: Option<()>) -> Result<Recall<String>, Failure> {
+    async fn lookup(&self, _: StageKey, patched: &mut Arc<Patched>, _: Option<()>) -> Result<Lookup<String>, Failure> {
         let (parts, (name, last)) = (Part::all_of(&patched.image), &self.last_parts);
         if parts != *last {
             _ = self.context.store.put(*name, &parts);
         }
         let lack = match self.uploader()?.had_each(&parts).await?.iter().position(|had| !had) {
-            None => return self.reference(patched).map(Recall::Hit),
+            None => return self.reference(patched).map(Lookup::Hit),
             Some(0) => "the registry does not have this image",
             Some(_) => "the registry has lost a part of this image",
         };
-        Ok(Recall::MissBecause(lack.to_owned()))
+        Ok(Lookup::MissBecause(lack.to_owned()))
     }
 
-    async fn run(&self, _: StageKey, patched: Arc<Patched>) -> Result<Made<String, ()>, Failure> {
+    async fn run(&self, _: StageKey, patched: Arc<Patched>) -> Result<Produced<String, ()>, Failure> {
         self.uploader()?.push(&self.context, &content_tag(&patched.image), &patched.image, &*patched).await?;
-        Ok(Made::new(self.reference(&patched)?, None))
+        Ok(Produced::new(self.reference(&patched)?, None))
     }
 
-    async fn foresee(&self, _: StageKey, patched: Arc<Patched>) -> Result<Foreseen<String>, Failure> {
-        Ok(Foreseen { output: Some(self.reference(&patched)?), found: None })
+    async fn plan(&self, _: StageKey, patched: Arc<Patched>) -> Result<Planned<String>, Failure> {
+        Ok(Planned { output: Some(self.reference(&patched)?), found: None })
     }
 }

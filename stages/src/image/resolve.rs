@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use podwright_engine::{At, Failure, Foreseen, Key, Made, Recall, Selection, Stage, StageKey, Tree, blocking};
+use podwright_engine::{At, Failure, Key, Lookup, Planned, Produced, Selection, Stage, StageKey, Tree, blocking};
 use podwright_oci::{BaseName, Digest, Documents, Image, ImageLayout, Platform, Reference, select_image};
 
 use super::base::{Base, Source, import_archive};
@@ -108,20 +108,20 @@ impl Stage for Resolve {
         })
     }
 
-    async fn recall(&self, _: StageKey, found: &Found, record: Option<Image>) -> Result<Recall<Base>, Failure> {
-        Ok(record.map_or(Recall::Miss, |image| Recall::Hit(self.base(found, image))))
+    async fn lookup(&self, _: StageKey, found: &mut Found, record: Option<Image>) -> Result<Lookup<Base>, Failure> {
+        Ok(record.map_or(Lookup::Miss, |image| Lookup::Hit(self.base(found, image))))
     }
 
-    async fn run(&self, _: StageKey, found: Found) -> Result<Made<Base, Image>, Failure> {
+    async fn run(&self, _: StageKey, found: Found) -> Result<Produced<Base, Image>, Failure> {
         let image = self.load(&found).await?;
         let is_unchanged = match &found {
             Found::Archive(path, digest) => self.hash_archive(path).await? == *digest,
             _ => true,
         };
-        Ok(Made::new(self.base(&found, image.clone()), is_unchanged.then_some(image)))
+        Ok(Produced::new(self.base(&found, image.clone()), is_unchanged.then_some(image)))
     }
 
-    async fn foresee(&self, _: StageKey, found: Found) -> Result<Foreseen<Base>, Failure> {
-        Ok(Foreseen { output: Some(self.base(&found, self.load(&found).await?)), found: None })
+    async fn plan(&self, _: StageKey, found: Found) -> Result<Planned<Base>, Failure> {
+        Ok(Planned { output: Some(self.base(&found, self.load(&found).await?)), found: None })
     }
 }

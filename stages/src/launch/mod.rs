@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use parking_lot::Mutex;
-use podwright_engine::{Failure, Handle, Key, Made, Recall, Stage, StageKey};
+use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey};
 use podwright_launch::{
     Attendance, Backend, Claim, Filter, LogFilter, Observer, Record, Request, State, attend, claim, reusable,
 };
@@ -141,16 +141,16 @@ impl Stage for Launch {
         Ok(Facts { gang, latest: Mutex::default(), was_resumed: AtomicBool::default() })
     }
 
-    async fn recall(&self, key: StageKey, facts: &Facts, _: Option<()>) -> Result<Recall<Launched>, Failure> {
+    async fn lookup(&self, key: StageKey, facts: &mut Facts, _: Option<()>) -> Result<Lookup<Launched>, Failure> {
         let (request, backend) = (self.request(key, facts)?, &*self.launching()?.backend);
         self.replace_others(&request).await?;
-        let Some(latest) = request.latest(backend).await.explained()? else { return Ok(Recall::Miss) };
+        let Some(latest) = request.latest(backend).await.explained()? else { return Ok(Lookup::Miss) };
         let reason = match (reusable(backend, &request, &latest), latest.status.state()) {
             (true, State::Succeeded) if was_resumed(backend, &latest).await? => {
                 facts.was_resumed.store(true, Ordering::Relaxed);
                 "another run has taken over its last run's output"
             }
-            (true, State::Succeeded) => return Ok(Recall::Hit(self.launched(latest))),
+            (true, State::Succeeded) => return Ok(Lookup::Hit(self.launched(latest))),
             (true, _) => "it is already running",
             _ if !request.reuse_live => "--rerun",
             _ if request.output.is_some() => "--resume",
@@ -160,10 +160,10 @@ impl Stage for Launch {
             _ => "its last run was cancelled",
         };
         *facts.latest.lock() = Some(latest);
-        Ok(Recall::MissBecause(reason.to_owned()))
+        Ok(Lookup::MissBecause(reason.to_owned()))
     }
 
-    async fn run(&self, key: StageKey, facts: Facts) -> Result<Made<Launched, ()>, Failure> {
+    async fn run(&self, key: StageKey, facts: Facts) -> Result<Produced<Launched, ()>, Failure> {
         let (outer, backend) = (&self.context.request, &self.launching()?.backend);
         let mut request = self.request(key, &facts)?;
         let prepare = async {
@@ -185,7 +185,7 @@ impl Stage for Launch {
         }
         let outcome = left.unwrap_or_else(|| failure_of(&record).map_or(Ok(()), Err));
         let launched = self.launched(record);
-        outcome.map(|()| Made::new(launched, None))
+        outcome.map(|()| Produced::new(launched, None))
     }
 }
 

@@ -1,4 +1,5 @@
-//! What every builder's stage does alike: keys its variables, keeps its result, and shares it through the registry.
+//! The stage that every builder runs in. It keys the builder's variables, caches its result, and shares the result
+//! through the registry.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,12 +11,15 @@ use podwright_engine::{
 use podwright_spec::Workspace;
 use serde::{Deserialize, Serialize};
 
-use super::{Built, NIX_STORE, Part, Target, share};
+use super::{Built, FileRead, NIX_STORE, Part, Piece, Target, share};
 use crate::context::Context;
+
+const IN_REGISTRY: &str = "found in the registry";
 
 /// One workspace, to be built for one target.
 #[derive(Clone)]
 pub(super) struct WorkspaceBuild {
+    /// The stage's id, under which the builder's output is shown.
     pub id: String,
     pub context: Arc<Context>,
     pub workspace: Workspace,
@@ -25,14 +29,26 @@ pub(super) struct WorkspaceBuild {
 impl WorkspaceBuild {
     /// The workspace's `env`, and what `passEnv` takes from the caller.
     pub(super) fn variables(&self) -> BTreeMap<String, String> {
-        let passed = self
-            .workspace
-            .pass_env
-            .iter()
-            .filter_map(|name| Some((name.clone(), self.context.request.environment.get(name)?.clone())));
-        passed.chain(self.workspace.env.clone()).collect()
+        let mut variables = BTreeMap::new();
+        for name in &self.workspace.pass_env {
+            if let Some(value) = self.context.request.environment.get(name) {
+                variables.insert(name.clone(), value.clone());
+            }
+        }
+        variables.extend(self.workspace.env.clone());
+        variables
     }
 
+    /// Adds what every builder's key holds.
+    pub(super) fn add_to_key(&self, builder: &str, key: &mut Key) {
+        key.add("the builder", builder);
+        key.add("the workspace's name", &self.workspace.name);
+        for (name, value) in self.variables() {
+            key.add(format!("variable {name}"), value);
+        }
+    }
+
+    /// Runs file work on a thread that may block.
     pub(super) async fn blocking<T: Send + 'static>(
         &self,
         work: impl FnOnce(&WorkspaceBuild, &Store) -> Result<T, Failure> + Send + 'static,
@@ -45,16 +61,26 @@ impl WorkspaceBuild {
 /// How far a result follows from its key.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Certainty {
-    /// The builder read something that is not in the key, so the result is not kept.
+    /// The builder read something that is not in the key, so the result is not cached.
     Unkeyed,
-    /// Another machine, or another day, might give something else.
+    /// Another machine, or another day, might give another result. It is cached, and shared only on request.
     Local,
+    /// The key decides the result, so it is shared by default.
     Determined,
 }
 
+/// What a builder made.
 pub(super) struct Product {
     pub parts: Vec<(Part, Tree)>,
     pub certainty: Certainty,
+    /// Source files outside the key that the builder turned out to read. A change to one is a cache miss.
+    pub files_read: Vec<FileRead>,
+}
+
+impl Product {
+    pub(super) fn new(parts: Vec<(Part, Tree)>, certainty: Certainty) -> Self {
+        Self { parts, certainty, files_read: Vec::new() }
+    }
 }
 
 pub(super) trait Builder: Send + Sync + 'static {
@@ -66,13 +92,33 @@ pub(super) trait Builder: Send + Sync + 'static {
         build: &WorkspaceBuild,
         key: &mut Key,
     ) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
-    /// Whether the result may turn out to be determined.
+
+    /// Whether the result may turn out to be `Determined`, so that a shared copy is worth looking for.
     fn is_pinned(&self, facts: &Self::Facts) -> bool;
+
+    /// Whether the result may have `files_read`. The registry holds a build under its key alone, so such a result is
+    /// never shared.
+    fn reads_unkeyed_sources(&self, _facts: &Self::Facts) -> bool {
+        false
+    }
+
+    /// Whether a file of `files_read` is still as the builder found it.
+    fn is_unchanged(&self, _facts: &Self::Facts, _file: &FileRead) -> bool {
+        false
+    }
+
     fn build(
         &self,
         build: &WorkspaceBuild,
-        facts: Self::Facts,
+        facts: &Self::Facts,
     ) -> impl Future<Output = Result<Product, Failure>> + Send;
+
+    /// What to tell the user about a result, whether it is new, cached or shared.
+    fn warnings(&self, _build: &WorkspaceBuild, _facts: &Self::Facts, _pieces: &[Piece]) -> Vec<String> {
+        Vec::new()
+    }
+
+    /// Variables such as `PATH`, each with a folder to put first in it.
     fn search_paths(&self, workspace: &Workspace) -> Vec<(&'static str, String)>;
 }
 
@@ -81,128 +127,174 @@ pub(super) struct Build<B> {
     pub builder: B,
 }
 
+pub(super) struct Facts<BuilderFacts> {
+    of_builder: BuilderFacts,
+    /// Set by a cache hit whose result belongs in the registry too.
+    to_publish: Option<Vec<(Part, Piece)>>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
-    /// Each tree's digest, and its paths in the Nix store if it lies there.
-    parts: Vec<(Part, Digest, Vec<String>)>,
+    parts: Vec<RecordedPart>,
     certainty: Certainty,
+    #[serde(default)]
+    files_read: Vec<FileRead>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct RecordedPart {
+    part: Part,
+    tree: Digest,
+    /// The tree's top-level names, if it lies in the Nix store and not in Podwright's.
+    nix_paths: Vec<String>,
 }
 
 impl Record {
     fn of(product: &Product) -> Self {
-        let store_paths = |tree: &Tree| {
-            let tops = tree.entries().iter().filter_map(|entry| entry.path.to_str()).filter(|path| !path.contains('/'));
-            tops.filter(|_| tree.root() == Path::new(NIX_STORE)).map(str::to_owned).collect()
-        };
-        Self {
-            parts: product.parts.iter().map(|(part, tree)| (*part, tree.digest(), store_paths(tree))).collect(),
-            certainty: product.certainty,
+        let mut parts = Vec::new();
+        for (part, tree) in &product.parts {
+            let mut nix_paths = Vec::new();
+            if tree.root() == Path::new(NIX_STORE) {
+                let paths = tree.entries().iter().filter_map(|entry| entry.path.to_str());
+                nix_paths = paths.filter(|path| !path.contains('/')).map(str::to_owned).collect();
+            }
+            parts.push(RecordedPart { part: *part, tree: tree.digest(), nix_paths });
         }
+        Self { parts, certainty: product.certainty, files_read: product.files_read.clone() }
     }
 
+    /// `None` if a tree is gone or has changed.
     fn open(self, store: &Store) -> Option<Product> {
-        let open = |(part, digest, paths): (Part, Digest, Vec<String>)| match paths.is_empty() {
-            true => Some((part, store.get_tree(digest)?)),
-            false => Some((
-                part,
-                Tree::scan(store, &Selection::only(Path::new(NIX_STORE), paths))
-                    .ok()
-                    .filter(|tree| tree.digest() == digest)?,
-            )),
-        };
-        Some(Product { parts: self.parts.into_iter().map(open).collect::<Option<_>>()?, certainty: self.certainty })
+        let mut parts = Vec::new();
+        for recorded in self.parts {
+            let tree = if recorded.nix_paths.is_empty() {
+                store.get_tree(recorded.tree)?
+            } else {
+                Tree::scan(store, &Selection::only(Path::new(NIX_STORE), recorded.nix_paths)).ok()?
+            };
+            if tree.digest() != recorded.tree {
+                return None;
+            }
+            parts.push((recorded.part, tree));
+        }
+        Some(Product { parts, certainty: self.certainty, files_read: self.files_read })
     }
-}
-
-/// What is known of the registry's copy of a build.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum SharedCopy {
-    Unknown,
-    Good,
-    /// Damaged, or set aside by `--rebuild`.
-    Bad,
 }
 
 impl<B: Builder> Build<B> {
-    fn shares(&self, is_determined: bool) -> bool {
-        self.build.context.uploader.is_some() && self.build.workspace.share.unwrap_or(is_determined)
+    fn is_shared(&self, facts: &B::Facts, certainty: Certainty) -> bool {
+        if self.build.context.uploader.is_none() || self.builder.reads_unkeyed_sources(facts) {
+            return false;
+        }
+        certainty != Certainty::Unkeyed && self.build.workspace.share.unwrap_or(certainty == Certainty::Determined)
     }
 
     fn looks_in_registry(&self, facts: &B::Facts) -> bool {
-        self.shares(self.builder.is_pinned(facts)) && !self.build.context.request.rebuild
+        let expected = if self.builder.is_pinned(facts) { Certainty::Determined } else { Certainty::Local };
+        self.is_shared(facts, expected) && !self.build.context.request.rebuild
     }
 
-    async fn finish(&self, key: StageKey, product: Product, copy: SharedCopy) -> Built {
-        let WorkspaceBuild { context, workspace, .. } = &self.build;
-        let parts: Vec<(Part, _)> =
-            product.parts.into_iter().map(|(part, tree)| (part, part.piece(tree, workspace))).collect();
-        let publishes =
-            copy != SharedCopy::Good && !context.request.only_plan && product.certainty != Certainty::Unkeyed;
-        if publishes
-            && self.shares(product.certainty == Certainty::Determined)
-            && let Err(failure) = share::publish(context, key, &parts, copy == SharedCopy::Bad).await
-        {
-            context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
+    fn place(&self, parts: Vec<(Part, Tree)>) -> Vec<(Part, Piece)> {
+        parts.into_iter().map(|(part, tree)| (part, part.piece(tree, &self.build.workspace))).collect()
+    }
+
+    fn output(&self, facts: &B::Facts, parts: &[(Part, Piece)]) -> Built {
+        let pieces: Vec<Piece> = parts.iter().map(|(_, piece)| piece.clone()).collect();
+        for warning in self.builder.warnings(&self.build, facts, &pieces) {
+            self.build.context.warn(warning);
         }
-        Built {
-            pieces: parts.into_iter().map(|(_, piece)| piece).collect(),
-            search_paths: self.builder.search_paths(workspace),
+        Built { pieces, search_paths: self.builder.search_paths(&self.build.workspace) }
+    }
+
+    /// A build that cannot be shared is still good, so a failure is only a warning.
+    async fn publish(&self, key: StageKey, parts: &[(Part, Piece)], replaces: bool) {
+        let WorkspaceBuild { context, workspace, .. } = &self.build;
+        if let Err(failure) = share::publish(context, key, parts, replaces).await {
+            context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
         }
     }
 }
 
-const IN_REGISTRY: &str = "found in the registry";
-
 impl<B: Builder> Stage for Build<B> {
-    type Facts = B::Facts;
+    type Facts = Facts<B::Facts>;
     type Record = Record;
     type Output = Built;
     const KIND: &'static str = "build";
     const REVISION: u32 = 1;
 
-    async fn observe(&self, key: &mut Key) -> Result<B::Facts, Failure> {
-        key.add("the builder", B::NAME);
-        key.add("the workspace's name", &self.build.workspace.name);
-        self.build.variables().into_iter().for_each(|(name, value)| key.add(format!("variable {name}"), value));
-        self.builder.observe(&self.build, key).await
+    async fn observe(&self, key: &mut Key) -> Result<Self::Facts, Failure> {
+        self.build.add_to_key(B::NAME, key);
+        Ok(Facts { of_builder: self.builder.observe(&self.build, key).await?, to_publish: None })
     }
 
-    async fn lookup(&self, key: StageKey, _: &mut B::Facts, record: Option<Record>) -> Result<Lookup<Built>, Failure> {
+    async fn lookup(
+        &self,
+        _: StageKey,
+        facts: &mut Self::Facts,
+        record: Option<Record>,
+    ) -> Result<Lookup<Built>, Failure> {
         if self.build.context.request.rebuild {
             return Ok(Lookup::MissBecause("--rebuild".to_owned()));
         }
-        Ok(match self.build.blocking(|_, store| Ok(record.and_then(|record| record.open(store)))).await? {
-            Some(product) => Lookup::Hit(self.finish(key, product, SharedCopy::Unknown).await),
-            None => Lookup::Miss,
-        })
+        let Some(record) = record else { return Ok(Lookup::Miss) };
+        for file in &record.files_read {
+            if !self.builder.is_unchanged(&facts.of_builder, file) {
+                return Ok(Lookup::MissBecause(format!("{} changed", file.path.display())));
+            }
+        }
+        let Some(product) = self.build.blocking(|_, store| Ok(record.open(store))).await? else {
+            return Ok(Lookup::Miss);
+        };
+        let parts = self.place(product.parts);
+        let output = self.output(&facts.of_builder, &parts);
+        if self.is_shared(&facts.of_builder, product.certainty) {
+            facts.to_publish = Some(parts);
+        }
+        Ok(Lookup::Hit(output))
     }
 
-    async fn run(&self, key: StageKey, facts: B::Facts) -> Result<Produced<Built, Record>, Failure> {
-        let context = &self.build.context;
-        let fetched = if self.looks_in_registry(&facts) { share::fetch(context, key).await } else { Ok(None) };
-        let copy = match &fetched {
-            Ok(Some(_)) => SharedCopy::Good,
-            Ok(None) if !context.request.rebuild => SharedCopy::Unknown,
-            _ => SharedCopy::Bad,
-        };
-        let fetched = fetched.unwrap_or_else(|failure| {
-            context.warn(format!(
-                "the shared build of workspace {:?} cannot be used: {failure}",
-                self.build.workspace.name
-            ));
-            None
-        });
-        let found = fetched.is_some().then(|| IN_REGISTRY.to_owned());
-        let product = match fetched {
-            Some(parts) => Product { parts, certainty: Certainty::Determined },
-            None => self.builder.build(&self.build, facts).await?,
-        };
-        let record = (product.certainty != Certainty::Unkeyed).then(|| Record::of(&product));
-        Ok(Produced { output: self.finish(key, product, copy).await, record, found })
+    async fn after_hit(&self, key: StageKey, facts: Self::Facts, _: &Built) -> Result<(), Failure> {
+        if let Some(parts) = facts.to_publish {
+            self.publish(key, &parts, false).await;
+        }
+        Ok(())
     }
 
-    async fn plan(&self, key: StageKey, facts: B::Facts) -> Result<Planned<Built>, Failure> {
-        let is_shared = self.looks_in_registry(&facts) && share::find(&self.build.context, key).await?.is_some();
-        Ok(Planned { output: None, found: is_shared.then(|| IN_REGISTRY.to_owned()) })
+    async fn run(&self, key: StageKey, facts: Self::Facts) -> Result<Produced<Built, Record>, Failure> {
+        let WorkspaceBuild { context, workspace, .. } = &self.build;
+        let facts = &facts.of_builder;
+        let mut replaces_shared_copy = context.request.rebuild;
+        if self.looks_in_registry(facts) {
+            match share::fetch(context, key).await {
+                Ok(Some(parts)) => {
+                    let product = Product::new(parts, Certainty::Determined);
+                    let record = Some(Record::of(&product));
+                    let output = self.output(facts, &self.place(product.parts));
+                    return Ok(Produced { output, record, found: Some(IN_REGISTRY.to_owned()) });
+                }
+                Ok(None) => {}
+                Err(failure) => {
+                    let name = &workspace.name;
+                    context.warn(format!("the shared build of workspace {name:?} cannot be used: {failure}"));
+                    replaces_shared_copy = true;
+                }
+            }
+        }
+
+        let product = self.builder.build(&self.build, facts).await?;
+        let record = if product.certainty == Certainty::Unkeyed { None } else { Some(Record::of(&product)) };
+        let parts = self.place(product.parts);
+        if self.is_shared(facts, product.certainty) {
+            self.publish(key, &parts, replaces_shared_copy).await;
+        }
+        Ok(Produced::new(self.output(facts, &parts), record))
+    }
+
+    async fn plan(&self, key: StageKey, facts: Self::Facts) -> Result<Planned<Built>, Failure> {
+        let mut found = None;
+        if self.looks_in_registry(&facts.of_builder) && share::find(&self.build.context, key).await?.is_some() {
+            found = Some(IN_REGISTRY.to_owned());
+        }
+        Ok(Planned { output: None, found })
     }
 }

@@ -12,9 +12,10 @@ mod sources;
 mod tool;
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use podwright_engine::{Failure, Graph, Handle, StageIndex, Tree};
+use podwright_engine::{Digest, Failure, Graph, Handle, StageIndex, Tree};
 use podwright_oci::Platform;
 use podwright_spec::{Builder, Workspace};
 use serde::{Deserialize, Serialize};
@@ -107,6 +108,14 @@ pub(crate) fn search_paths(builds: &[Arc<Built>]) -> BTreeMap<String, Vec<String
         paths.entry((*name).to_owned()).or_default().push(folder.replace("//", "/"));
     }
     paths
+}
+
+/// A source file that a builder read, although it is not in the key.
+#[derive(Clone, Serialize, Deserialize)]
+struct FileRead {
+    /// Relative to the workspace.
+    path: PathBuf,
+    digest: Digest,
 }
 
 /// What a workspace is built to run on.

@@ -10,7 +10,7 @@ use podwright_spec::{Nix, Workspace};
 
 use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
-use super::tool::Tool;
+use super::tool::{Stdout, Tool};
 use super::{NIX_STORE, Part, Target};
 
 const INSTALL: &str = "install Nix: see nixos.org/download, or on Debian `apt-get install nix-bin`";
@@ -36,7 +36,7 @@ impl Builder for Nix {
         let sources = build.blocking(|build, _| Sources::of_workspace(build, &["result"])).await?;
         let name = Hasher::default().field("nix").field(build.workspace.path.as_os_str().as_encoded_bytes()).finish();
         let work = build.context.store.work_folder(name).await?;
-        let (sources, folder) = sources.copied(build, &work).await?;
+        let folder = sources.copied(build, &work).await?;
         let mut tool = match self {
             Nix::File { file, attr } => Tool::new(build, "nix-instantiate", &folder, INSTALL)
                 .args([folder.join(file)])
@@ -74,12 +74,12 @@ impl Builder for Nix {
         true
     }
 
-    async fn build(&self, build: &WorkspaceBuild, derivations: Vec<String>) -> Result<Product, Failure> {
+    async fn build(&self, build: &WorkspaceBuild, derivations: &Vec<String>) -> Result<Product, Failure> {
         let nix_store = || Tool::new(build, "nix-store", &build.workspace.path, INSTALL);
         let hint = "for another platform than this machine's, Nix needs a remote builder or `extra-platforms`";
         let is_foreign = build.target.platform()? != Target::ThisMachine.platform()?;
-        let realise = nix_store().args(["--realise"]).args(&derivations);
-        let built = realise.execute(true, if is_foreign { hint } else { "" }).await?;
+        let realise = nix_store().args(["--realise"]).args(derivations);
+        let built = realise.run(Stdout::Captured).await?.or_fail(if is_foreign { hint } else { "" })?.stdout;
         let outputs: Vec<PathBuf> = built.lines().map(PathBuf::from).collect();
         let closure = nix_store().args(["--query", "--requisites"]).args(&outputs).ask().await?;
         let (own, dependencies): (Vec<PathBuf>, Vec<PathBuf>) =
@@ -96,7 +96,7 @@ impl Builder for Nix {
             parts.push((Part::Result, links(store, &outputs)?));
             Ok(parts)
         });
-        Ok(Product { parts: parts.await?, certainty: if is_local { Certainty::Local } else { Certainty::Determined } })
+        Ok(Product::new(parts.await?, if is_local { Certainty::Local } else { Certainty::Determined }))
     }
 
     fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {

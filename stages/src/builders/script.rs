@@ -9,7 +9,7 @@ use podwright_spec::{Script, Workspace};
 use super::Part;
 use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
-use super::tool::{self, Tool};
+use super::tool::{self, Stdout, Tool};
 
 const INSTALL: &str = "install it, for example with the system's package manager, and put it on PATH";
 
@@ -75,18 +75,20 @@ impl Builder for Script {
     async fn build(
         &self,
         build: &WorkspaceBuild,
-        Facts { sources, work, platform }: Facts,
+        Facts { sources, work, platform }: &Facts,
     ) -> Result<Product, Failure> {
-        let work = build.context.store.work_folder(work).await?;
-        let (sources, folder) = sources.copied(build, &work).await?;
+        let work = build.context.store.work_folder(*work).await?;
+        let folder = sources.copied(build, &work).await?;
         let program = self.command.first().map_or("", String::as_str);
         let mut tool = Tool::new(build, program, &folder, INSTALL)
             .args(self.command.iter().skip(1))
             .working_in(&work, sources.copy_root(work.path()))?;
         tool.command.env("PODWRIGHT_PLATFORM", platform);
         let printed = tool
-            .execute(false, "it runs in a copy of the workspace; `inputs` adds files, `env` and `passEnv` variables")
-            .await?;
+            .run(Stdout::Shown)
+            .await?
+            .or_fail("it runs in a copy of the workspace; `inputs` adds files, `env` and `passEnv` variables")?
+            .messages;
         if let Some(missing) = self.outputs.iter().find(|output| folder.join(output).symlink_metadata().is_err()) {
             let message = format!(
                 "the script of workspace {:?} did not make its output {missing}\n{printed}",
@@ -103,7 +105,7 @@ impl Builder for Script {
             layout.write(store, result.path())?;
             store.put_tree(result)
         });
-        Ok(Product { parts: vec![(Part::Result, tree.await?)], certainty: Certainty::Local })
+        Ok(Product::new(vec![(Part::Result, tree.await?)], Certainty::Local))
     }
 
     fn search_paths(&self, _: &Workspace) -> Vec<(&'static str, String)> {

@@ -13,6 +13,7 @@ use crate::explain::some_of;
 const COPY: &str = "target/package/source";
 
 /// Paths are absolute.
+#[derive(Clone)]
 pub(super) struct Sources {
     home: PathBuf,
     /// The highest folder that any of the paths passes through.
@@ -76,13 +77,23 @@ impl Sources {
         }
     }
 
+    /// Adds a folder that has been scanned already.
+    pub(super) fn add_tree(&mut self, tree: &Arc<Tree>) {
+        self.reach(tree.root());
+        self.trees.push((tree.root().to_owned(), Arc::clone(tree)));
+    }
+
+    pub(super) fn find(&self, path: &Path) -> Option<&Entry> {
+        self.trees.iter().find_map(|(root, tree)| tree.find(path.strip_prefix(root).ok()?))
+    }
+
     pub(super) fn add_stub(&mut self, path: PathBuf) {
         self.reach(path.parent().unwrap_or(&path));
         self.stubs.push(path);
     }
 
     pub(super) fn has(&self, path: &Path) -> bool {
-        self.trees.iter().any(|(root, tree)| path.strip_prefix(root).is_ok_and(|inner| tree.find(inner).is_some()))
+        self.find(path).is_some()
     }
 
     /// Works out `..`, and makes sure that the copy has the folders passed on the way.
@@ -108,7 +119,7 @@ impl Sources {
     }
 
     /// As seen from the workspace, so that it is the same in every checkout.
-    fn label(&self, path: &Path) -> PathBuf {
+    pub(super) fn label(&self, path: &Path) -> PathBuf {
         let shared = self.home.iter().zip(path).take_while(|(own, other)| own == other).count();
         self.home.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
     }
@@ -136,9 +147,9 @@ impl Sources {
     }
 
     /// Brings the copy in `work` up to date, and returns the workspace's folder in it.
-    pub(super) async fn copied(self, build: &WorkspaceBuild, work: &Folder) -> Result<(Self, PathBuf), Failure> {
-        let work = work.path().to_owned();
-        build.blocking(move |build, _| self.copy_into(build, &work).map(|folder| (self, folder))).await
+    pub(super) async fn copied(&self, build: &WorkspaceBuild, work: &Folder) -> Result<PathBuf, Failure> {
+        let (sources, work) = (self.clone(), work.path().to_owned());
+        build.blocking(move |build, _| sources.copy_into(build, &work)).await
     }
 
     fn copy_into(&self, build: &WorkspaceBuild, work: &Path) -> Result<PathBuf, Failure> {

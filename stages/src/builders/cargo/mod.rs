@@ -58,15 +58,16 @@ impl Builder for Cargo {
         facts.has_lock && !facts.config.is_tuned_to_machine()
     }
 
-    async fn build(&self, build: &WorkspaceBuild, facts: Facts) -> Result<Product, Failure> {
-        let certainty = if self.is_pinned(&facts) { Certainty::Determined } else { Certainty::Local };
+    async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
+        let certainty = if self.is_pinned(facts) { Certainty::Determined } else { Certainty::Local };
         let work = build.context.store.work_folder(facts.work).await?;
         let (built, wrapper) = (work.path().join("built"), work.path().join("rustc.sh"));
         let attempt = Attempt::begin(build, &work, &facts.sources, &built)?;
         fs::write(&wrapper, WRAPPER)
             .and_then(|()| fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)))
             .at("write", &wrapper)?;
-        let (sources, folder) = facts.sources.copied(build, &work).await?;
+        let sources = &facts.sources;
+        let folder = sources.copied(build, &work).await?;
 
         let mut cargo = Tool::new(build, "cargo", &build.workspace.path, INSTALL)
             .args(["build", "--message-format=json-render-diagnostics", &format!("--profile={}", self.profile)])
@@ -95,11 +96,10 @@ impl Builder for Cargo {
         .env("PODWRIGHT_SOURCE", sources.copy_root(work.path()).0)
         .env("PODWRIGHT_CARGO_HOME", &facts.config.home)
         .env("PODWRIGHT_STATIC", if self.link_statically { "yes" } else { "" });
-        let messages =
-            cargo.execute(true, "").await.map_err(|failure| match failure.message.contains("--locked was passed") {
-                true => Failure::new(failure.message, "`cargo check` brings Cargo.lock up to date"),
-                false => failure,
-            });
+        let messages = cargo.ask().await.map_err(|failure| match failure.message.contains("--locked was passed") {
+            true => Failure::new(failure.message, "`cargo check` brings Cargo.lock up to date"),
+            false => failure,
+        });
         attempt.end()?;
         let programs = programs(&messages?);
         if programs.is_empty() {
@@ -125,7 +125,7 @@ impl Builder for Cargo {
         });
         let parts = vec![(Part::Result, tree.await?)];
         if unkeyed.is_empty() {
-            return Ok(Product { parts, certainty });
+            return Ok(Product::new(parts, certainty));
         }
         build.context.warn(format!(
             "workspace {:?} reads files by absolute paths, so it is rebuilt each time: {}",
@@ -133,7 +133,7 @@ impl Builder for Cargo {
             some_of(&unkeyed)
         ));
         _ = fs::remove_dir_all(&built);
-        Ok(Product { parts, certainty: Certainty::Unkeyed })
+        Ok(Product::new(parts, Certainty::Unkeyed))
     }
 
     fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {

@@ -17,7 +17,7 @@ pub(crate) use self::requirements::package_name;
 use self::uv_lock::UvLock;
 use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
-use super::tool::Tool;
+use super::tool::{Stdout, Tool};
 use super::{PYTHON_PACKAGES, Part, Target};
 use crate::explain::some_of;
 
@@ -103,9 +103,10 @@ impl Builder for Python {
         facts.wanted.pins(&[])
     }
 
-    async fn build(&self, build: &WorkspaceBuild, facts: Facts) -> Result<Product, Failure> {
+    async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
         let (work, result) = (build.context.store.work_folder(facts.work).await?, build.context.store.new_folder()?);
-        let (sources, folder) = facts.sources.copied(build, &work).await?;
+        let sources = &facts.sources;
+        let folder = sources.copied(build, &work).await?;
         let uv = || Tool::new(build, "uv", &folder, INSTALL).working_in(&work, sources.copy_root(work.path()));
         let (mut file, excludes) = (folder.join(&self.requirements), work.path().join("provided.txt"));
         let mut install = uv()?
@@ -120,8 +121,10 @@ impl Builder for Python {
             let pins = export
                 .args(self.provided.iter().map(|name| format!("--prune={name}")))
                 .args(lock.folders.iter().map(|name| format!("--no-emit-package={name}")))
-                .execute(true, "`uv lock` brings uv.lock up to date")
-                .await?;
+                .run(Stdout::Captured)
+                .await?
+                .or_fail("`uv lock` brings uv.lock up to date")?
+                .stdout;
             file = work.path().join("locked.txt");
             fs::write(&file, pins).at("write", &file)?;
             install = install.args(["--no-deps"]).args(lock.index_options());
@@ -141,7 +144,10 @@ impl Builder for Python {
         let is_local =
             sources.entries().any(|entry| entry.path.extension().is_some_and(|extension| extension == "whl"));
         install.command.args((is_local || build.context.request.rebuild).then_some("--reinstall"));
-        install.execute(false, "if a package has no wheel, build one and list its path, or put it in the base").await?;
+        install
+            .run(Stdout::Shown)
+            .await?
+            .or_fail("if a package has no wheel, build one and list its path, or put it in the base")?;
 
         let installed = make_portable(result.path()).at("write", result.path())?;
         let is_determined = facts.wanted.pins(&installed);
@@ -149,6 +155,7 @@ impl Builder for Python {
         Ok(Product {
             parts: vec![(Part::PythonPackages, tree)],
             certainty: if is_determined { Certainty::Determined } else { Certainty::Local },
+            files_read: Vec::new(),
         })
     }
 

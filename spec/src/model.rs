@@ -209,27 +209,3 @@ impl Settings {
         self.command.iter().flatten().chain(self.env.values())
     }
 }
-
-impl Workflow {
-    /// The named jobs, or all when none is named, with the jobs that they need.
-    pub fn select(&self, names: &[String]) -> Result<Vec<&Job>, crate::Problems> {
-        let known = || self.jobs.iter().map(|job| job.name.as_str());
-        let unknown = names.iter().filter(|name| !known().any(|job| job == *name));
-        let problems: Vec<Problem> = unknown
-            .map(|name| Problem::general(format!("there is no job {name:?}"), crate::suggest(name, known())))
-            .collect();
-        if !problems.is_empty() {
-            return Err(self.source.problems(problems));
-        }
-        let mut wanted: Vec<&String> = names.iter().collect();
-        let mut jobs = Vec::new();
-        for job in self.jobs.iter().rev() {
-            if names.is_empty() || wanted.contains(&&job.name) {
-                wanted.extend(&job.needs);
-                jobs.push(job);
-            }
-        }
-        jobs.reverse();
-        Ok(jobs)
-    }
-}

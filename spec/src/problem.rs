@@ -85,7 +85,7 @@ impl Source {
     }
 
     pub(crate) fn line_of(&self, span: Span) -> usize {
-        self.text.bytes().take(span.start).filter(|&byte| byte == b'\n').count() + 1
+        self.text[..self.text.floor_char_boundary(span.start)].matches('\n').count() + 1
     }
 }
 

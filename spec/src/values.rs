@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+pub(crate) use crate::suggestions::suggest;
+
 /// What `gpu` stands for among a role's resources.
 pub const GPU: &str = "nvidia.com/gpu";
 
@@ -21,18 +23,6 @@ impl Fault {
 
     pub(crate) fn not(text: &str, what: &str, hint: &str) -> Self {
         Self::new(format!("{text:?} is not {what}"), hint)
-    }
-}
-
-/// A hint for an unknown name: the nearest known one, or else the known ones.
-pub fn suggest<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
-    let fold = |name: &str| name.chars().filter(|c| !"_-".contains(*c)).take(80).collect::<String>().to_lowercase();
-    let (known, typed): (Vec<&str>, String) = (known.into_iter().collect(), fold(typed));
-    let nearest = known.iter().map(|name| (strsim::damerau_levenshtein(&typed, &fold(name)), name)).min();
-    match nearest {
-        None => "there are none to choose from".to_owned(),
-        Some((distance, name)) if distance <= (typed.chars().count() / 3).max(1) => format!("did you mean `{name}`?"),
-        Some(_) => format!("the choices are {}", known[..known.len().min(30)].join(", ")),
     }
 }
 

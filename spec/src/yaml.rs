@@ -4,7 +4,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use granit_parser::{Event, Parser, ScalarStyle, ScanError};
+use granit_parser::{ErrorKind, Event, Parser, ScalarStyle, ScanError};
 
 use crate::limits;
 use crate::problem::{Problem, Span};
@@ -173,11 +173,19 @@ impl<'a> Builder<'a> {
         let start = self.text.floor_char_boundary(error.marker().byte_offset().unwrap_or(0));
         let line = self.text.lines().nth(error.marker().line().saturating_sub(1)).unwrap_or("");
         let message = format!("this is not valid YAML: {}", error.info());
-        let hint = if message.contains("tab") || line.trim_start_matches(' ').starts_with('\t') {
+        let is_about_a_tab = matches!(
+            error.kind(),
+            ErrorKind::TabNotAllowed
+                | ErrorKind::TabInBlockIndentation
+                | ErrorKind::TabAtBlockScalarStart
+                | ErrorKind::TabInIndentation
+                | ErrorKind::TabInPlainScalar
+        );
+        let hint = if is_about_a_tab || line.trim_start_matches(' ').starts_with('\t') {
             "indent with spaces, not tabs"
         } else if self.text.lines().any(|line| line.starts_with("```")) {
             "remove the ``` lines, which are Markdown's"
-        } else if message.contains("limit") {
+        } else if matches!(error.kind(), ErrorKind::RecursionLimitExceeded) {
             "look for a missing closing bracket"
         } else if line.contains("${{") {
             "inside [ ] or { }, a value with ${{ }} needs quotes"

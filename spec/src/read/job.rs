@@ -31,9 +31,12 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
             .or(gang.is_none().then_some(DEFAULT_START_TIMEOUT_SECONDS)),
         gang,
     };
-    let needs = reader.values(fields.get("needs"), |name| match scope.jobs.contains(&name) {
-        true => Ok(name.to_owned()),
-        false => Err(Fault::not(name, "a job", &suggest(name, scope.jobs.iter().copied()))),
+    let needs = reader.values(fields.get("needs"), |name| {
+        if scope.known_jobs.contains(name) {
+            Ok(name.to_owned())
+        } else {
+            Err(Fault::not(name, "a job", &suggest(name, scope.job_names.iter().copied())))
+        }
     });
     let cache = reader.value(fields.get("cache"), values::boolean).unwrap_or(true);
     let mut job = Job { name: entry.key.clone(), needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };

@@ -2,6 +2,7 @@
 
 mod base;
 mod job;
+mod location;
 mod order;
 mod python;
 mod reader;
@@ -9,13 +10,15 @@ mod role;
 mod settings;
 mod workspace;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
+pub use self::location::{RunLocation, Setting};
+use self::order::DeclaredJob;
 use self::reader::{Reader, some_text, word};
 use crate::model::{Backend, Kubernetes, Workflow, Workspace};
 use crate::problem::{Problem, Problems, Source};
-use crate::values::{self, Fault, suggest};
+use crate::values::{self, Fault};
 use crate::yaml::{self, Node};
 use crate::{limits, schema};
 
@@ -34,54 +37,79 @@ struct Scope<'a> {
     root: &'a Path,
     /// `None` stands for a workspace with faults of its own.
     workspaces: &'a BTreeMap<String, Option<Workspace>>,
-    jobs: &'a [&'a str],
+    /// In the file's order.
+    job_names: &'a [&'a str],
+    known_jobs: HashSet<&'a str>,
 }
 
 pub fn load(source: Source, options: &Options) -> Result<Workflow, Problems> {
-    let documents = yaml::parse(&source.text).map_err(|problem| source.problems(vec![problem]))?;
+    let document = parse_document(&source)?;
     let mut reader = Reader::default();
-    let workflow = match &documents[..] {
-        [node] => read_workflow(&mut reader, node, &source, options),
-        [] => {
-            let message = format!("{} is empty", source.path.display());
-            reader.problems.push(Problem::general(message, "`podwright init` writes a workflow to start from"));
-            None
-        }
-        [_, second, ..] => {
-            reader.fault(second.span, "a second YAML document begins here", "keep one workflow in each file");
-            None
-        }
+    match read_workflow(&mut reader, &document, &source, options) {
+        Some(workflow) if reader.problems.is_empty() => Ok(workflow),
+        _ => Err(refuse(&source, reader.problems)),
+    }
+}
+
+/// A no-break space beside a key causes other faults, so it is reported alone.
+fn refuse(source: &Source, problems: Vec<Problem>) -> Problems {
+    source.problems(yaml::pasted_space(&source.text).map_or(problems, |cause| vec![cause]))
+}
+
+/// The file's one document, if it is a workflow of the version that is read here.
+fn parse_document(source: &Source) -> Result<Node, Problems> {
+    let refusal = |problem: Problem| refuse(source, vec![problem]);
+    let mut documents = yaml::parse(&source.text).map_err(refusal)?.into_iter();
+    let Some(node) = documents.next() else {
+        let message = format!("{} is empty", source.path.display());
+        return Err(refusal(Problem::general(message, "`podwright init` writes a workflow to start from")));
     };
-    let problems = || yaml::pasted_space(&source.text).map_or_else(|| reader.problems.clone(), |cause| vec![cause]);
-    workflow.filter(|_| reader.problems.is_empty()).ok_or_else(|| source.problems(problems()))
+    if let Some(second) = documents.next() {
+        let hint = "keep one workflow in each file";
+        return Err(refusal(Problem::at(second.span, "a second YAML document begins here", hint)));
+    }
+    if let Some(kind) = node.get("kind")
+        && node.get("apiVersion").is_some()
+    {
+        let hint = "`podwright import FILE` converts a Kubeflow job";
+        return Err(refusal(Problem::at(kind.span, "this is a Kubernetes manifest, not a workflow", hint)));
+    }
+    // A later format may have any keys, so its version is the only useful complaint.
+    if let Some(version) = node.get("version")
+        && version.text() != Some("1")
+    {
+        let hint = "write `version: 1`, or upgrade Podwright for a later format";
+        return Err(refusal(Problem::at(version.span, "this Podwright reads only version 1", hint)));
+    }
+    Ok(node)
 }
 
 fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Options) -> Option<Workflow> {
-    if let Some(kind) = node.get("kind").filter(|_| node.get("apiVersion").is_some()) {
-        let hint = "`podwright import FILE` converts a Kubeflow job";
-        reader.fault(kind.span, "this is a Kubernetes manifest, not a workflow", hint);
-        return None;
-    }
-    // A later format may have any keys, so its version is the only useful complaint.
-    if let Some(version) = node.get("version").filter(|version| version.text() != Some("1")) {
-        let hint = "write `version: 1`, or upgrade Podwright for a later format";
-        reader.fault(version.span, "this Podwright reads only version 1", hint);
-        return None;
-    }
     let folder = source.path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     let root = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let fields = reader.fields(node, schema::WORKFLOW, "the workflow");
-    read_params(reader, fields.get("params"), options);
+    read_params(reader, fields.get("params"), &options.params);
+    // Each is reported once, by `read_params`. A stand-in value lets the rest of the file be checked.
+    for name in std::mem::take(&mut reader.unset_params) {
+        reader.params.insert(name, "1".to_owned());
+    }
 
-    let workspaces = reader.entries(fields.get("workspaces")).into_iter();
-    let workspaces = workspaces.map(|entry| (entry.key.clone(), workspace::read(reader, entry, &root))).collect();
+    let mut workspaces = BTreeMap::new();
+    for entry in reader.entries(fields.get("workspaces")) {
+        workspaces.insert(entry.key.clone(), workspace::read(reader, entry, &root));
+    }
     let entries = reader.entries(fields.get("jobs"));
-    if let Some(jobs) = fields.get("jobs").filter(|_| entries.is_empty() && reader.faults == 0) {
+    if let Some(jobs) = fields.get("jobs")
+        && entries.is_empty()
+        && reader.faults == 0
+    {
         reader.fault(jobs.span, "the workflow has no job", "add one, with its `roles`");
     }
-    let names: Vec<&str> = entries.iter().map(|entry| entry.key.as_str()).collect();
-    let scope = Scope { options, root: &root, workspaces: &workspaces, jobs: &names };
-    let (mut jobs, mut ranks) = (Vec::new(), 0);
+    let job_names: Vec<&str> = entries.iter().map(|entry| entry.key.as_str()).collect();
+    let known_jobs = job_names.iter().copied().collect();
+    let scope = Scope { options, root: &root, workspaces: &workspaces, job_names: &job_names, known_jobs };
+    let mut jobs = Vec::new();
+    let mut ranks = 0;
     for entry in entries {
         let job = job::read(reader, entry, &scope);
         ranks += job.ranks.len();
@@ -90,7 +118,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
             reader.fault(entry.key_span, message, "split it into several workflows");
             return None;
         }
-        jobs.push((job, entry.key_span));
+        jobs.push(DeclaredJob { job, span: entry.key_span });
     }
     let repository = |text: &str| match (options.check_repository)(text) {
         Ok(()) => Ok(text.to_owned()),
@@ -110,26 +138,26 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     })
 }
 
-fn read_params(reader: &mut Reader, node: Option<&Node>, options: &Options) {
+fn read_params(reader: &mut Reader, node: Option<&Node>, replacements: &[(String, String)]) {
+    let replaced: HashSet<&String> = replacements.iter().map(|(name, _)| name).collect();
     for entry in reader.entries(node) {
         reader.check(entry.key_span, values::variable_name(&entry.key));
-        if entry.node.is_null() && !options.params.iter().any(|(name, _)| *name == entry.key) {
-            let hint = format!("pass --set {}=VALUE, or give it a default", entry.key);
-            reader.fault(entry.key_span, format!("the param `{}` has no value", entry.key), hint);
+        let default = if entry.node.is_null() { None } else { reader.raw(&entry.node) };
+        if default.is_none() && !replaced.contains(&entry.key) {
+            reader.unset_params.insert(entry.key.clone());
+            if entry.node.is_null() {
+                reader.check::<()>(entry.key_span, Err(reader::unset_param(&entry.key)));
+            }
         }
-        let value = if entry.node.is_null() { None } else { reader.raw(&entry.node) };
-        reader.params.insert(entry.key.clone(), value.unwrap_or("1").to_owned());
+        reader.params.insert(entry.key.clone(), default.unwrap_or_default().to_owned());
     }
-    for (name, value) in &options.params {
+    for (name, value) in replacements {
         if let Some(known) = reader.params.get_mut(name) {
             known.clone_from(value);
-            continue;
+        } else if !reader.has_enough_problems() {
+            let hint = reader::hint_for_unknown_param(name, &reader.params);
+            reader.problems.push(Problem::general(format!("--set names `{name}`, which is not a param"), hint));
         }
-        let hint = match reader.params.is_empty() {
-            true => "declare it under `params`".to_owned(),
-            false => suggest(name, reader.params.keys().map(String::as_str)),
-        };
-        reader.problems.push(Problem::general(format!("--set names `{name}`, which is not a param"), hint));
     }
 }
 

@@ -1,63 +1,147 @@
 //! Orders jobs by what they need, and checks that each reads only the outputs of jobs before it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 
 use super::reader::Reader;
 use crate::model::Job;
 use crate::problem::Span;
 use crate::template::Variable;
 
-pub(super) fn by_needs(reader: &mut Reader, mut waiting: Vec<(Job, Span)>) -> Vec<Job> {
-    let mut ordered: Vec<Job> = Vec::new();
-    let mut positions: HashMap<String, usize> = HashMap::new();
-    loop {
-        let before = ordered.len();
-        for (job, span) in std::mem::take(&mut waiting) {
-            if job.needs.iter().all(|need| positions.contains_key(need)) {
-                check_outputs(reader, &job, |name| positions.get(name).map(|&position| &ordered[position]));
-                positions.insert(job.name.clone(), ordered.len());
-                ordered.push(job);
-            } else {
-                waiting.push((job, span));
-            }
-        }
-        if ordered.len() == before {
-            name_cycle(reader, &waiting);
-            return ordered;
-        }
-    }
+/// The most jobs that the message about a cycle names.
+const MOST_NAMED: usize = 20;
+
+/// A job, and the place of its name.
+pub(super) struct DeclaredJob {
+    pub job: Job,
+    pub span: Span,
 }
 
-fn check_outputs<'a>(reader: &mut Reader, job: &'a Job, earlier: impl Fn(&str) -> Option<&'a Job>) {
-    for shape in &job.shapes {
-        for variable in shape.settings.templates().flat_map(|template| template.variables()) {
-            let Variable::JobOutput(wanted) = variable else { continue };
-            let mut needed = BTreeSet::new();
-            let mut next: Vec<&String> = job.needs.iter().collect();
-            while let Some(name) = next.pop().filter(|_| !needed.contains(wanted)) {
-                if needed.insert(name) {
-                    next.extend(earlier(name).into_iter().flat_map(|job| &job.needs));
+/// The jobs, each after those that it needs. Jobs that cannot be ordered are reported and left out.
+pub(super) fn by_needs(reader: &mut Reader, jobs: Vec<DeclaredJob>) -> Vec<Job> {
+    let graph = JobGraph::new(&jobs);
+    let rounds = graph.rounds();
+    let mut order: Vec<usize> = (0..jobs.len()).filter(|&job| rounds[job].is_some()).collect();
+    order.sort_by_key(|&job| rounds[job]);
+    graph.check_outputs(reader, &order);
+    graph.report_cycle(reader, &rounds);
+
+    let mut jobs: Vec<Option<Job>> = jobs.into_iter().map(|declared| Some(declared.job)).collect();
+    order.into_iter().filter_map(|job| jobs[job].take()).collect()
+}
+
+/// Jobs are known by their positions in the file.
+struct JobGraph<'a> {
+    jobs: &'a [DeclaredJob],
+    positions: HashMap<&'a str, usize>,
+    needs: Vec<Vec<usize>>,
+}
+
+/// A `${{ jobs.NAME.output }}` in one of a job's roles.
+struct OutputUse {
+    job: usize,
+    span: Span,
+}
+
+impl<'a> JobGraph<'a> {
+    fn new(jobs: &'a [DeclaredJob]) -> Self {
+        let positions: HashMap<&str, usize> = jobs.iter().map(|declared| declared.job.name.as_str()).zip(0..).collect();
+        let mut needs = Vec::new();
+        for DeclaredJob { job, .. } in jobs {
+            needs.push(job.needs.iter().filter_map(|name| positions.get(name.as_str()).copied()).collect());
+        }
+        Self { jobs, positions, needs }
+    }
+
+    /// Go through the file again and again, and take each job whose needs are taken: this is the round in which each
+    /// job would be taken. `None` for a job that is in a cycle, or needs one that is.
+    fn rounds(&self) -> Vec<Option<usize>> {
+        let mut needed_by = vec![Vec::new(); self.jobs.len()];
+        for (job, needs) in self.needs.iter().enumerate() {
+            for &need in needs {
+                needed_by[need].push(job);
+            }
+        }
+        let mut unmet: Vec<usize> = self.needs.iter().map(Vec::len).collect();
+        let mut ready: Vec<usize> = (0..self.jobs.len()).filter(|&job| unmet[job] == 0).collect();
+        let mut earliest = vec![0; self.jobs.len()];
+        let mut rounds = vec![None; self.jobs.len()];
+        while let Some(job) = ready.pop() {
+            let round = earliest[job];
+            rounds[job] = Some(round);
+            for &next in &needed_by[job] {
+                earliest[next] = earliest[next].max(if next > job { round } else { round + 1 });
+                unmet[next] -= 1;
+                if unmet[next] == 0 {
+                    ready.push(next);
                 }
             }
-            if !needed.contains(wanted) {
-                let message = format!("job {:?} reads the output of {wanted:?}, which it does not need", job.name);
-                reader.fault(shape.span, message, format!("add `needs: [{wanted}]` to the job"));
+        }
+        rounds
+    }
+
+    /// A job may read the output of any job that it needs, directly or through others.
+    fn check_outputs(&self, reader: &mut Reader, order: &[usize]) {
+        let uses: Vec<(&str, Vec<OutputUse>)> = self.output_uses(order).into_iter().collect();
+        // A search for each use would be quadratic in a long chain. One pass answers for 128 outputs, a bit for each.
+        for batch in uses.chunks(u128::BITS as usize) {
+            let mut own_bit = vec![0_u128; self.jobs.len()];
+            for (bit, (name, _)) in batch.iter().enumerate() {
+                if let Some(&job) = self.positions.get(name) {
+                    own_bit[job] = 1 << bit;
+                }
+            }
+            let mut readable = vec![0_u128; self.jobs.len()];
+            for &job in order {
+                for &need in &self.needs[job] {
+                    readable[job] |= readable[need] | own_bit[need];
+                }
+            }
+            for (bit, (name, uses)) in batch.iter().enumerate() {
+                for OutputUse { job, span } in uses {
+                    if readable[*job] & (1 << bit) == 0 {
+                        let user = &self.jobs[*job].job.name;
+                        let message = format!("job {user:?} reads the output of {name:?}, which it does not need");
+                        reader.fault(*span, message, format!("add `needs: [{name}]` to the job"));
+                    }
+                }
             }
         }
     }
-}
 
-/// Each job left waits for another that is left, so following them must come round.
-fn name_cycle(reader: &mut Reader, left: &[(Job, Span)]) {
-    let by_name: HashMap<&str, &(Job, Span)> = left.iter().map(|entry| (entry.0.name.as_str(), entry)).collect();
-    let mut path: Vec<&str> = Vec::new();
-    let mut next = left.first();
-    while let Some((job, span)) = next {
-        if let Some(start) = path.iter().position(|name| *name == job.name) {
-            let message = format!("jobs need each other: {} -> {}", path[start..].join(" -> "), job.name);
-            return reader.fault(*span, message, "remove one of these `needs`");
+    /// By the name of the job whose output is used.
+    fn output_uses(&self, order: &[usize]) -> BTreeMap<&'a str, Vec<OutputUse>> {
+        let mut uses: BTreeMap<&str, Vec<OutputUse>> = BTreeMap::new();
+        for &job in order {
+            for shape in &self.jobs[job].job.shapes {
+                for variable in shape.settings.templates().flat_map(|template| template.variables()) {
+                    if let Variable::JobOutput(name) = variable {
+                        uses.entry(name).or_default().push(OutputUse { job, span: shape.span });
+                    }
+                }
+            }
         }
-        path.push(&job.name);
-        next = job.needs.iter().find_map(|need| by_name.get(need.as_str()).copied());
+        uses
+    }
+
+    /// Each job without a round needs another such job, so following them must lead into a cycle.
+    fn report_cycle(&self, reader: &mut Reader, rounds: &[Option<usize>]) {
+        let mut path: Vec<&str> = Vec::new();
+        let mut place_in_path = vec![None; self.jobs.len()];
+        let mut next = rounds.iter().position(Option::is_none);
+        while let Some(position) = next {
+            let DeclaredJob { job, span } = &self.jobs[position];
+            if let Some(start) = place_in_path[position] {
+                let cycle: &[&str] = &path[start..];
+                let mut names = cycle[..cycle.len().min(MOST_NAMED)].join(" -> ");
+                if cycle.len() > MOST_NAMED {
+                    names += &format!(" -> ({} more)", cycle.len() - MOST_NAMED);
+                }
+                let message = format!("jobs need each other: {names} -> {}", job.name);
+                return reader.fault(*span, message, "remove one of these `needs`");
+            }
+            place_in_path[position] = Some(path.len());
+            path.push(&job.name);
+            next = self.needs[position].iter().copied().find(|&need| rounds[need].is_none());
+        }
     }
 }

@@ -1,26 +1,30 @@
 //! Takes typed values from the tree. A fault is noted and reading goes on, so that one pass finds them all.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value as Json;
 
 use crate::problem::{Problem, Span};
 use crate::schema::{self, Table};
+use crate::suggestions::{nearest, suggest};
 use crate::template::Template;
-use crate::values::{Fault, suggest};
+use crate::values::Fault;
 use crate::yaml::{Entry, Node, Value};
 use crate::{fragment, limits};
-
-const TOO_MUCH: &str = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
 
 #[derive(Default)]
 pub(super) struct Reader {
     pub params: BTreeMap<String, String>,
+    /// Params with no default and no replacement. To use one is a fault.
+    pub unset_params: BTreeSet<String>,
+    pub used_params: BTreeSet<String>,
     pub problems: Vec<Problem>,
     pub warnings: Vec<Problem>,
     /// Counts faults past the number that `problems` keeps.
     pub faults: usize,
     expanded_bytes: usize,
+    /// It has been reported that `expanded_bytes` passes its limit.
+    is_too_large: bool,
 }
 
 /// A map's entries under their right names, so that a misspelt key is one fault and not also a missing one.
@@ -56,15 +60,29 @@ pub(super) fn word<T>(
     move |text| from(text).ok_or_else(|| Fault::not(text, "one of the choices", &suggest(text, words.iter().copied())))
 }
 
+pub(super) fn unset_param(name: &str) -> Fault {
+    Fault::new(format!("the param `{name}` has no value"), format!("pass --set {name}=VALUE, or give it a default"))
+}
+
+pub(super) fn hint_for_unknown_param(name: &str, params: &BTreeMap<String, String>) -> String {
+    if params.is_empty() {
+        "declare it under `params`".to_owned()
+    } else {
+        suggest(name, params.keys().map(String::as_str))
+    }
+}
+
 impl Reader {
     pub(super) fn fault(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
         self.faults += 1;
-        let problem = Problem::at(span, message, hint);
-        // Once the limit is passed, every later value passes it too.
-        let is_echo = problem.message == TOO_MUCH && self.problems.iter().any(|known| known.message == TOO_MUCH);
-        if self.problems.len() < limits::PROBLEMS && !is_echo {
-            self.problems.push(problem);
+        if !self.has_enough_problems() {
+            self.problems.push(Problem::at(span, message, hint));
         }
+    }
+
+    /// From here on no value is read: the file is refused anyway, and finding each hint takes time.
+    pub(super) fn has_enough_problems(&self) -> bool {
+        self.problems.len() >= limits::PROBLEMS || self.is_too_large
     }
 
     pub(super) fn check<T>(&mut self, span: Span, result: Result<T, Fault>) -> Option<T> {
@@ -78,7 +96,13 @@ impl Reader {
     /// Counts text that params and overrides multiply.
     pub(super) fn spend(&mut self, bytes: usize, span: Span) -> Option<()> {
         let result = spend(&mut self.expanded_bytes, bytes);
-        self.check(span, result)
+        self.check_size(span, result)
+    }
+
+    fn check_size<T>(&mut self, span: Span, result: Result<T, Fault>) -> Option<T> {
+        let value = self.check(span, result);
+        self.is_too_large = self.expanded_bytes > limits::EXPANDED_BYTES;
+        value
     }
 
     /// A map's entries, each key once.
@@ -97,17 +121,19 @@ impl Reader {
     }
 
     pub(super) fn fields<'a>(&mut self, node: &'a Node, table: Table, what: &str) -> Fields<'a> {
-        let names = || schema::keys(table).map(|key| key.name);
+        let names: Vec<&'static str> = schema::keys(table).map(|key| key.name).collect();
         let mut fields = Fields(Vec::new());
         let mut misspelt = Vec::new();
         for entry in self.entries(Some(node)) {
-            if let Some(name) = names().find(|name| *name == entry.key) {
+            if let Some(name) = names.iter().find(|name| **name == entry.key) {
                 fields.0.push((name, entry));
-                continue;
+            } else if !self.has_enough_problems() {
+                if let Some(name) = nearest(&entry.key, &names) {
+                    misspelt.push((name, entry));
+                }
+                let hint = suggest(&entry.key, names.iter().copied());
+                self.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), hint);
             }
-            let hint = suggest(&entry.key, names());
-            misspelt.extend(names().find(|name| hint.contains(&format!("`{name}`"))).map(|name| (name, entry)));
-            self.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), hint);
         }
         fields.0.extend(misspelt);
         if node.is_null() || matches!(node.value, Value::Map(_)) {
@@ -143,18 +169,23 @@ impl Reader {
     }
 
     pub(super) fn template(&mut self, node: &Node) -> Option<Template> {
+        if self.has_enough_problems() {
+            return None;
+        }
         let text = self.raw(node)?;
-        let (params, spent) = (&self.params, &mut self.expanded_bytes);
-        let template = Template::parse(text, |name| match params.get(name) {
-            Some(value) => spend(spent, value.len()).map(|()| value.as_str()),
-            None if params.is_empty() => {
-                Err(Fault::new(format!("there is no param `{name}`"), "declare it under `params`"))
+        let template = Template::parse(text, |name| {
+            let Some(value) = self.params.get(name) else {
+                let hint = hint_for_unknown_param(name, &self.params);
+                return Err(Fault::new(format!("there is no param `{name}`"), hint));
+            };
+            if self.unset_params.contains(name) {
+                return Err(unset_param(name));
             }
-            None => {
-                Err(Fault::new(format!("there is no param `{name}`"), suggest(name, params.keys().map(|key| &**key))))
-            }
+            self.used_params.insert(name.to_owned());
+            spend(&mut self.expanded_bytes, value.len())?;
+            Ok(value.as_str())
         });
-        self.check(node.span, template)
+        self.check_size(node.span, template)
     }
 
     /// A scalar with its params filled in, parsed.
@@ -216,7 +247,8 @@ impl Reader {
 fn spend(spent: &mut usize, bytes: usize) -> Result<(), Fault> {
     *spent += bytes;
     if *spent > limits::EXPANDED_BYTES {
-        return Err(Fault::new(TOO_MUCH, "keep long texts in a workspace's files"));
+        let message = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
+        return Err(Fault::new(message, "keep long texts in a workspace's files"));
     }
     Ok(())
 }

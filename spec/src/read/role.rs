@@ -1,6 +1,6 @@
 //! Reads a role and expands it into ranks.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
 use super::Scope;
@@ -160,18 +160,16 @@ impl Role {
         scope: &Scope,
     ) -> Option<Shape> {
         let mut draft = Draft::default();
-        patches.for_each(|patch| patch.apply(&mut draft));
-        let mut settings = draft.settings;
-        if let Some(Base::Steps(steps)) = &draft.image {
-            reader.spend(steps.apt.iter().chain(&steps.run).map(String::len).sum(), span)?;
+        for patch in patches {
+            patch.apply(&mut draft);
         }
-        reader.spend(serde_json::to_vec(&settings).map_or(0, |bytes| bytes.len()), span)?;
+        reader.spend(draft.size(), span)?;
+        let mut settings = draft.settings;
         settings.processes = draft.processes.unwrap_or(1);
         settings.keeps_entrypoint = draft.entrypoint == Some(Entrypoint::Image);
-        let mut workspaces = Vec::new();
-        for name in draft.workspaces.unwrap_or_default() {
-            workspaces.extend((!workspaces.contains(&name)).then_some(name));
-        }
+        let mut workspaces = draft.workspaces.unwrap_or_default();
+        let mut seen = HashSet::new();
+        workspaces.retain(|name| seen.insert(name.clone()));
         let used = || workspaces.iter().filter_map(|name| scope.workspaces.get(name)?.as_ref());
 
         let home = used().next().map(|workspace| workspace.dest.as_str());

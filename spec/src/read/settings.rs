@@ -49,6 +49,21 @@ pub(super) struct Draft {
     pub settings: Settings,
 }
 
+impl Draft {
+    /// About the number of bytes that it holds, which each role and override multiplies.
+    pub(super) fn size(&self) -> usize {
+        let image = match &self.image {
+            None => 0,
+            Some(Base::Named(name)) => name.len(),
+            Some(Base::Steps(steps)) => steps.apt.iter().chain(&steps.run).map(String::len).sum(),
+            Some(Base::Dockerfile(file)) => file.args.iter().map(|(name, value)| name.len() + value.len()).sum(),
+        };
+        let workspaces: usize = self.workspaces.iter().flatten().map(String::len).sum();
+        let settings = serde_json::to_vec(&self.settings).map_or(0, |bytes| bytes.len());
+        image + workspaces + settings
+    }
+}
+
 impl Patch {
     pub(super) fn read(reader: &mut Reader, fields: &Fields, scope: &Scope) -> Self {
         let present = |key: &str| fields.entry(key).map(|_| fields.get(key));
@@ -173,6 +188,9 @@ fn quantity(resource: &str, text: &str) -> Result<String, Fault> {
 
 fn refuse_other_keys(reader: &mut Reader, node: &Node, what: &str, known: &[&str]) {
     for entry in node.entries().iter().filter(|entry| !known.contains(&entry.key.as_str())) {
+        if reader.has_enough_problems() {
+            return;
+        }
         reader.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), suggest(&entry.key, known.to_vec()));
     }
 }

@@ -1,6 +1,7 @@
 //! The workflow file, through the library.
 
 mod expressions;
+mod images;
 mod import;
 mod limits;
 mod merging;
@@ -16,9 +17,13 @@ fn source(bytes: impl AsRef<[u8]>) -> Result<Source, Problems> {
     Source::decode(&Path::new(env!("CARGO_MANIFEST_DIR")).join("podwright.yaml"), bytes.as_ref())
 }
 
-fn read_with(bytes: impl AsRef<[u8]>, params: &[(&str, &str)]) -> Result<Workflow, Problems> {
+fn options(params: &[(&str, &str)]) -> Options {
     let params = params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    load(source(bytes)?, &Options { params, check_image: |_| Ok(()), check_repository: |_| Ok(()) })
+    Options { params, check_image: |_| Ok(()), check_repository: |_| Ok(()) }
+}
+
+fn read_with(bytes: impl AsRef<[u8]>, params: &[(&str, &str)]) -> Result<Workflow, Problems> {
+    load(source(bytes)?, &options(params))
 }
 
 #[track_caller]

@@ -1,0 +1,83 @@
+//! Reads only the settings that say where a workflow's runs are.
+//!
+//! A run must be found and cancelled even when the rest of the file cannot be read: a required param is not set, a
+//! workspace's folder is gone, or a job is half edited.
+
+use std::collections::BTreeSet;
+
+use super::reader::{Reader, some_text, word};
+use super::{parse_document, read_params};
+use crate::model::{Backend, Workflow};
+use crate::problem::{Problems, Source};
+use crate::values::Fault;
+use crate::yaml::Node;
+use crate::{schema, values};
+
+/// `Ok(None)` if the file leaves it out. A fault matters only to a command that needs this setting.
+pub type Setting<T> = Result<Option<T>, Problems>;
+
+#[derive(Clone, Debug)]
+pub struct RunLocation {
+    pub workflow_name: Setting<String>,
+    pub backend: Setting<Backend>,
+    pub context: Setting<String>,
+    pub namespace: Setting<String>,
+    /// The params that these settings use.
+    pub params: BTreeSet<String>,
+}
+
+impl Default for RunLocation {
+    fn default() -> Self {
+        Self {
+            workflow_name: Ok(None),
+            backend: Ok(None),
+            context: Ok(None),
+            namespace: Ok(None),
+            params: BTreeSet::new(),
+        }
+    }
+}
+
+impl RunLocation {
+    pub fn of(workflow: &Workflow) -> Self {
+        Self {
+            workflow_name: Ok(Some(workflow.name.clone())),
+            backend: Ok(workflow.backend),
+            context: Ok(workflow.kubernetes.context.clone()),
+            namespace: Ok(workflow.kubernetes.namespace.clone()),
+            params: BTreeSet::new(),
+        }
+    }
+
+    /// Fails only if the file is not a workflow at all. `params` replace the file's own.
+    pub fn read(source: &Source, params: &[(String, String)]) -> Result<Self, Problems> {
+        let document = parse_document(source)?;
+        // The faults of other keys are for the commands that use them.
+        let fields = Reader::default().fields(&document, schema::WORKFLOW, "the workflow");
+        let mut reader = Reader::default();
+        read_params(&mut reader, fields.get("params"), params);
+        reader.problems.clear();
+        let mut settings = SettingReader { reader, source };
+
+        let workflow_name = settings.read(fields.get("name"), values::name);
+        let backend = settings.read(fields.get("backend"), word(Backend::WORDS, Backend::from_word));
+        let cluster = fields.get("kubernetes").map(|node| Reader::default().fields(node, schema::KUBERNETES, ""));
+        let cluster_key = |key| cluster.as_ref().and_then(|fields| fields.get(key));
+        let context = settings.read(cluster_key("context"), some_text);
+        let namespace = settings.read(cluster_key("namespace"), values::name);
+        Ok(Self { workflow_name, backend, context, namespace, params: settings.reader.used_params })
+    }
+}
+
+struct SettingReader<'a> {
+    reader: Reader,
+    source: &'a Source,
+}
+
+impl SettingReader<'_> {
+    fn read<T>(&mut self, node: Option<&Node>, parse: impl Fn(&str) -> Result<T, Fault>) -> Setting<T> {
+        let value = self.reader.value(node, parse);
+        let problems = std::mem::take(&mut self.reader.problems);
+        if problems.is_empty() { Ok(value) } else { Err(self.source.problems(problems)) }
+    }
+}

@@ -227,6 +227,68 @@ pub(crate) enum GraphFormat {
     Mermaid,
 }
 
+/// The common options that only some commands use.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum CommonFlag {
+    File,
+    Set,
+    Registry,
+    Backend,
+    Namespace,
+    Context,
+    CacheDir,
+}
+
+impl CommonFlag {
+    const ALL: [Self; 7] =
+        [Self::File, Self::Set, Self::Registry, Self::Backend, Self::Namespace, Self::Context, Self::CacheDir];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::File => "--file",
+            Self::Set => "--set",
+            Self::Registry => "--registry",
+            Self::Backend => "--backend",
+            Self::Namespace => "--namespace",
+            Self::Context => "--context",
+            Self::CacheDir => "--cache-dir",
+        }
+    }
+}
+
+impl Common {
+    pub(crate) fn has(&self, flag: CommonFlag) -> bool {
+        match flag {
+            CommonFlag::File => self.file.is_some(),
+            CommonFlag::Set => !self.set.is_empty(),
+            CommonFlag::Registry => self.registry.is_some(),
+            CommonFlag::Backend => self.backend.is_some(),
+            CommonFlag::Namespace => self.namespace.is_some(),
+            CommonFlag::Context => self.context.is_some(),
+            CommonFlag::CacheDir => self.cache_dir.is_some(),
+        }
+    }
+}
+
+impl Arguments {
+    /// The flags that are given and that the command never uses. Variables are not checked, as they serve many commands.
+    pub(crate) fn unused_flags(&self) -> Vec<CommonFlag> {
+        use CommonFlag::{Backend, CacheDir, Context, File, Namespace, Registry, Set};
+        let used: &[CommonFlag] = match self.command {
+            Command::Run(_) | Command::Plan(_) | Command::Graph { .. } => &CommonFlag::ALL,
+            Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Registry, CacheDir],
+            Command::Validate => &[File, Set, Registry, Backend],
+            Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
+                &[File, Set, Backend, Namespace, Context]
+            }
+            Command::Gc(_) => &[File, Set, Backend, Namespace, Context, CacheDir],
+            Command::Init => &[File],
+            Command::Import { .. } | Command::Schema | Command::Completions { .. } => &[],
+        };
+        CommonFlag::ALL.into_iter().filter(|flag| self.common.has(*flag) && !used.contains(flag)).collect()
+    }
+}
+
 fn backend() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown"))
 }

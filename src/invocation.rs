@@ -7,11 +7,11 @@ use std::sync::Arc;
 
 use podwright_engine::Failure;
 use podwright_launch::{Cluster, Machine};
-use podwright_spec::{Backend, Options, Problems, Source, Workflow, suggest};
+use podwright_spec::{Backend, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
 use podwright_stages::{Explain, check_image, check_repository};
 use tokio_util::sync::CancellationToken;
 
-use crate::arguments::Common;
+use crate::arguments::{Common, CommonFlag};
 use crate::terminal::{Terminal, Verbosity};
 
 pub(crate) const FILE_NAMES: [&str; 3] = ["podwright.yaml", "podwright.yml", "podwright.json"];
@@ -59,6 +59,23 @@ fn absolute(path: impl AsRef<Path>) -> PathBuf {
     std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned())
 }
 
+fn parse_param(pair: &str) -> Result<(String, String), Failure> {
+    let Some((name, value)) = pair.trim_start_matches('\u{feff}').split_once('=') else {
+        let hint = "write --set NAME=VALUE, with no spaces around `=`";
+        return Err(Failure::misuse(format!("--set {pair:?} has no `=`"), hint));
+    };
+    // A script saved on Windows leaves a `\r` on its last argument.
+    Ok((name.trim().to_owned(), value.trim_end_matches('\r').to_owned()))
+}
+
+/// A setting of the file that no flag or variable replaces. To go on without it would be to look in the wrong place.
+fn required<T: Clone>(setting: &Setting<T>, flag: CommonFlag) -> Result<Option<T>, Failure> {
+    setting.clone().map_err(|problems| {
+        let message = format!("cannot tell where the runs are: {problems}");
+        Failure::misuse(message, format!("correct that, or pass {}", flag.name()))
+    })
+}
+
 impl Invocation {
     pub(crate) fn new(flags: Common) -> Self {
         let variables =
@@ -85,8 +102,8 @@ impl Invocation {
         self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
     }
 
-    fn setting<'a>(&'a self, flag: &'a Option<String>, variable: &str, in_file: Option<&'a String>) -> Option<&'a str> {
-        flag.as_deref().or_else(|| self.variable(variable)).or(in_file.map(String::as_str))
+    fn flag_or_variable(&self, flag: &Option<String>, variable: &str) -> Option<String> {
+        flag.as_deref().or(self.variable(variable)).map(str::to_owned)
     }
 
     /// The workflow file, whether or not it exists.
@@ -107,115 +124,133 @@ impl Invocation {
         Options { params, check_image, check_repository }
     }
 
-    fn load(&self) -> Result<Workflow, Fatal> {
+    /// Each `NAME=VALUE` as typed. Those of the flags come last, so they win.
+    fn param_pairs(&self) -> impl Iterator<Item = &str> {
+        let from_variable = self.variable("PODWRIGHT_SET").unwrap_or_default().lines();
+        from_variable.chain(self.flags.set.iter().map(String::as_str))
+    }
+
+    fn source(&self) -> Result<Source, Fatal> {
         let path = self.file();
         if !path.exists() {
-            return Err(Failure::misuse(
-                format!("there is no {}", path.display()),
-                "`podwright init` writes one, and -f names another file",
-            )
-            .into());
+            let hint = "`podwright init` writes one, and -f names another file";
+            return Err(Failure::misuse(format!("there is no {}", path.display()), hint).into());
         }
-        let pairs = self
-            .variable("PODWRIGHT_SET")
-            .into_iter()
-            .flat_map(str::lines)
-            .chain(self.flags.set.iter().map(String::as_str));
-        let param = |pair: &str| match pair.trim_start_matches('\u{feff}').split_once('=') {
-            // A script saved on Windows leaves a `\r` on its last argument.
-            Some((name, value)) => Ok((name.trim().to_owned(), value.trim_end_matches('\r').to_owned())),
-            None => Err(Failure::misuse(
-                format!("--set {pair:?} has no `=`"),
-                "write --set NAME=VALUE, with no spaces around `=`",
-            )),
-        };
-        Ok(podwright_spec::load(
-            Source::read(&path)?,
-            &Self::load_options(pairs.map(param).collect::<Result<_, _>>()?),
-        )?)
+        Ok(Source::read(&path)?)
     }
 
     pub(crate) fn workflow(&self) -> Result<Workflow, Fatal> {
-        let workflow = self.load()?;
+        let source = self.source()?;
+        let params = self.param_pairs().map(parse_param).collect::<Result<_, _>>()?;
+        let workflow = podwright_spec::load(source, &Self::load_options(params))?;
         self.terminal.warnings(&Problems { source: workflow.source.clone(), list: workflow.warnings.clone() });
         Ok(workflow)
     }
 
     /// Whether a workflow file is there or was named.
-    pub(crate) fn expects_workflow(&self) -> bool {
+    fn expects_workflow(&self) -> bool {
         self.flags.file.is_some() || self.variable("PODWRIGHT_FILE").is_some() || self.file().exists()
     }
 
-    /// For commands that need no workflow, but take their cluster from one that is there.
-    pub(crate) fn workflow_if_any(&self) -> Option<Workflow> {
-        let loaded = self.file().exists().then(|| self.load())?;
-        loaded
-            .inspect_err(|_| {
-                self.terminal.warning(&format!(
-                    "{} is not valid, so its backend and namespace are not used",
-                    self.file().display()
-                ))
-            })
-            .ok()
+    fn read_run_location(&self) -> Result<RunLocation, Fatal> {
+        if !self.expects_workflow() {
+            return Ok(RunLocation::default());
+        }
+        // A faulty pair gets a warning, and must not hide where the runs are.
+        let params: Vec<_> = self.param_pairs().filter_map(|pair| parse_param(pair).ok()).collect();
+        Ok(RunLocation::read(&self.source()?, &params)?)
+    }
+
+    /// For the commands about runs, which need no workflow file but take their backend from one that is there.
+    pub(crate) fn run_location(&self) -> RunLocation {
+        let location = self.read_run_location().unwrap_or_else(|fault| {
+            let file = self.file().display().to_string();
+            self.terminal.warning(&format!("the backend and namespace of {file} are not used: {fault}"));
+            RunLocation::default()
+        });
+        for pair in &self.flags.set {
+            // Only the name is shown, since the value may be a secret.
+            let name = parse_param(pair).map_or_else(|_| pair.clone(), |(name, _)| name);
+            if !location.params.contains(&name) {
+                let reason = "a run keeps the params that it was launched with; `podwright run` takes new ones";
+                self.terminal.warning(&format!("--set {name} has no effect: {reason}"));
+            }
+        }
+        location
+    }
+
+    /// The name in the workflow file, or `None` if there is no file.
+    pub(crate) fn workflow_name(&self) -> Result<Option<String>, Fatal> {
+        match self.read_run_location()?.workflow_name? {
+            // Reading the whole file reports the missing name.
+            None if self.expects_workflow() => Ok(Some(self.workflow()?.name)),
+            name => Ok(name),
+        }
     }
 
     pub(crate) fn registry(&self, workflow: &Workflow) -> Result<Option<String>, Failure> {
-        let registry = self
-            .setting(&self.flags.registry, "PODWRIGHT_REGISTRY", workflow.registry.as_ref())
-            .filter(|name| !name.is_empty());
-        registry
-            .map_or(Ok(()), check_repository)
+        let registry = self.flag_or_variable(&self.flags.registry, "PODWRIGHT_REGISTRY").or(workflow.registry.clone());
+        let Some(registry) = registry.filter(|name| !name.is_empty()) else { return Ok(None) };
+        check_repository(&registry)
             .map_err(|fault| Failure::misuse(fault, "name one repository, as ghcr.io/acme/project"))?;
-        Ok(registry.map(str::to_owned))
+        Ok(Some(registry))
     }
 
     /// `None` if nothing names one.
-    pub(crate) fn named_backend(&self, workflow: Option<&Workflow>) -> Result<Option<Backend>, Failure> {
-        let parse = |word: &str| {
-            Backend::from_word(word).ok_or_else(|| {
-                Failure::misuse(format!("PODWRIGHT_BACKEND is {word:?}"), suggest(word, Backend::WORDS.iter().copied()))
-            })
+    pub(crate) fn named_backend(&self, location: &RunLocation) -> Result<Option<Backend>, Failure> {
+        if self.flags.backend.is_some() {
+            return Ok(self.flags.backend);
+        }
+        let Some(word) = self.variable("PODWRIGHT_BACKEND") else {
+            return required(&location.backend, CommonFlag::Backend);
         };
-        match self.flags.backend {
+        match Backend::from_word(word) {
             Some(backend) => Ok(Some(backend)),
-            None => Ok(self
-                .variable("PODWRIGHT_BACKEND")
-                .map(parse)
-                .transpose()?
-                .or(workflow.and_then(|workflow| workflow.backend))),
+            None => {
+                let hint = suggest(word, Backend::WORDS.iter().copied());
+                Err(Failure::misuse(format!("PODWRIGHT_BACKEND is {word:?}"), hint))
+            }
         }
     }
 
     pub(crate) fn backend_kind(&self, workflow: &Workflow) -> Result<Backend, Failure> {
-        Ok(self.named_backend(Some(workflow))?.unwrap_or(Backend::Local))
+        Ok(self.named_backend(&RunLocation::of(workflow))?.unwrap_or(Backend::Local))
     }
 
-    /// For commands about runs, where to name a namespace or a context is to ask for the cluster.
-    pub(crate) fn runs_backend_kind(&self, workflow: Option<&Workflow>) -> Result<Backend, Failure> {
+    /// For commands about runs, `--namespace` or `--context` means the cluster unless a backend is named.
+    pub(crate) fn runs_backend_kind(&self, location: &RunLocation) -> Result<Backend, Failure> {
         let names_cluster = self.flags.namespace.is_some() || self.flags.context.is_some();
-        Ok(self.named_backend(workflow)?.unwrap_or(if names_cluster { Backend::Kubernetes } else { Backend::Local }))
+        Ok(self.named_backend(location)?.unwrap_or(if names_cluster { Backend::Kubernetes } else { Backend::Local }))
     }
 
     pub(crate) async fn backend(
         &self,
         kind: Backend,
-        workflow: Option<&Workflow>,
+        location: &RunLocation,
     ) -> Result<Arc<dyn podwright_launch::Backend>, Failure> {
         if kind != Backend::Kubernetes {
+            self.warn_of_cluster_flags(kind);
             return Ok(Arc::new(self.machine()?));
         }
-        let cluster = workflow.map(|workflow| &workflow.kubernetes);
-        let context = self.setting(
-            &self.flags.context,
-            "PODWRIGHT_CONTEXT",
-            cluster.and_then(|cluster| cluster.context.as_ref()),
-        );
-        let namespace = self.setting(
-            &self.flags.namespace,
-            "PODWRIGHT_NAMESPACE",
-            cluster.and_then(|cluster| cluster.namespace.as_ref()),
-        );
-        Ok(Arc::new(Cluster::connect(context, namespace).await.explained()?))
+        let context = match self.flag_or_variable(&self.flags.context, "PODWRIGHT_CONTEXT") {
+            Some(context) => Some(context),
+            None => required(&location.context, CommonFlag::Context)?,
+        };
+        let namespace = match self.flag_or_variable(&self.flags.namespace, "PODWRIGHT_NAMESPACE") {
+            Some(namespace) => Some(namespace),
+            None => required(&location.namespace, CommonFlag::Namespace)?,
+        };
+        Ok(Arc::new(Cluster::connect(context.as_deref(), namespace.as_deref()).await.explained()?))
+    }
+
+    /// For a command whose backend has no cluster.
+    fn warn_of_cluster_flags(&self, kind: Backend) {
+        for flag in [CommonFlag::Namespace, CommonFlag::Context] {
+            if self.flags.has(flag) {
+                let name = flag.name();
+                self.terminal.warning(&format!("{name} has no effect on the {kind} backend; add --backend kubernetes"));
+            }
+        }
     }
 
     pub(crate) fn machine(&self) -> Result<Machine, Failure> {

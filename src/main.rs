@@ -3,27 +3,30 @@
 mod arguments;
 mod commands;
 mod invocation;
+mod signals;
 mod summary;
 mod terminal;
 
+use std::ffi::OsString;
 use std::sync::Arc;
+use std::time::Duration;
 
 use clap::Parser;
 use podwright_engine::Failure;
 use podwright_launch::{INTERNAL_COMMAND, State, run_internal};
 use podwright_stages::Explain;
 use rustix::process::{Resource, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
 
-use crate::arguments::Arguments;
+use crate::arguments::{Arguments, Command};
 use crate::invocation::{Fatal, Invocation};
+use crate::signals::INTERRUPTED;
 use crate::summary::Summary;
 use crate::terminal::{Terminal, Verbosity};
 
 const FAILED: i32 = 1;
 const MISUSED: i32 = 2;
-const INTERRUPTED: i32 = 130;
+/// After a hang-up, how long work that cannot be stopped is waited for.
+const SHUTDOWN_WAIT: Duration = Duration::from_secs(2);
 /// Unoptimised, a push that reads from another registry needs more than the usual 2 MiB.
 const STACK: usize = 32 << 20;
 /// A walk takes a few frames for each folder of a path, and a path may have 2,000.
@@ -35,9 +38,7 @@ fn main() {
     keep_freed_memory();
     let words: Vec<_> = std::env::args_os().collect();
     if words.get(1).is_some_and(|word| word == INTERNAL_COMMAND) {
-        let terminal = Terminal::new(Verbosity::Normal, false);
-        let result = run_internal(invocation::own_program(), &words[2..], Arc::clone(&terminal) as _).explained();
-        std::process::exit(result.map_or_else(|failure| report(&terminal, &failure.into()), |()| 0));
+        std::process::exit(run_internal_command(&words[2..]));
     }
     let arguments = Arguments::try_parse_from(&words).unwrap_or_else(|error| {
         if error.use_stderr() && words.iter().any(|word| word == "--json") {
@@ -46,18 +47,62 @@ fn main() {
         }
         error.exit()
     });
+    let unused_flags = arguments.unused_flags();
     let invocation = Invocation::new(arguments.common);
-    let mut summary = Summary::default();
-    let runtime = start_threads().map_err(|error| Failure::new(format!("cannot start: {error}"), "check `ulimit -a`"));
-    let result = match &runtime {
-        Ok(runtime) => runtime.block_on(async {
-            handle_signals(&invocation.terminal, &invocation.interrupt);
-            commands::dispatch(arguments.command, &invocation, &mut summary).await
-        }),
-        Err(failure) => Err(failure.clone().into()),
+    for flag in unused_flags {
+        invocation.terminal.warning(&format!("{} has no effect: this command does not use it", flag.name()));
+    }
+    let code = run_command(arguments.command, &invocation);
+    invocation.terminal.flush();
+    std::process::exit(code);
+}
+
+fn run_internal_command(words: &[OsString]) -> i32 {
+    let terminal = Terminal::new(Verbosity::Normal, false);
+    let code = match run_internal(invocation::own_program(), words, Arc::clone(&terminal) as _).explained() {
+        Ok(()) => 0,
+        Err(failure) => report(&terminal, &failure.into()),
     };
-    // Exits without dropping the runtime, which would wait for work that an interrupt has made pointless.
-    std::process::exit(conclude(&invocation, summary, result));
+    terminal.flush();
+    code
+}
+
+enum Ending {
+    Finished(Result<(), Fatal>),
+    HungUp { code: i32 },
+}
+
+/// Returns the exit status.
+fn run_command(command: Command, invocation: &Invocation) -> i32 {
+    let mut summary = Summary::default();
+    let runtime = match start_threads() {
+        Ok(runtime) => runtime,
+        Err(error) => {
+            let failure = Failure::new(format!("cannot start: {error}"), "check `ulimit -a`");
+            return conclude(invocation, summary, Err(failure.into()));
+        }
+    };
+    let ending = runtime.block_on(async {
+        signals::handle_interrupts(&invocation.terminal, &invocation.interrupt);
+        tokio::select! {
+            biased;
+            code = signals::hang_up(&invocation.terminal) => Ending::HungUp { code },
+            result = commands::dispatch(command, invocation, &mut summary) => Ending::Finished(result),
+        }
+    });
+    match ending {
+        Ending::Finished(result) => {
+            // Dropping the runtime would wait for work that an interrupt has made pointless.
+            std::mem::forget(runtime);
+            conclude(invocation, summary, result)
+        }
+        Ending::HungUp { code } => {
+            // Drops every stage, and a builder's programs end with their stage.
+            runtime.shutdown_timeout(SHUTDOWN_WAIT);
+            invocation.terminal.close();
+            code
+        }
+    }
 }
 
 fn start_threads() -> std::io::Result<tokio::runtime::Runtime> {
@@ -79,12 +124,14 @@ fn conclude(invocation: &Invocation, mut summary: Summary, result: Result<(), Fa
     if invocation.interrupt.is_cancelled() {
         let is_left_running =
             summary.jobs.values().any(|job| job.run.is_some() && matches!(job.state, State::Running | State::Pending));
-        (code, summary.status) = (INTERRUPTED, if is_left_running { State::Running } else { State::Cancelled });
+        code = INTERRUPTED;
+        summary.status = if is_left_running { State::Running } else { State::Cancelled };
     }
     if invocation.json {
         terminal.print(&summary.to_json());
     }
-    if let Some(path) = invocation.variable("GITHUB_STEP_SUMMARY").filter(|_| summary.is_worth_a_page)
+    if summary.is_worth_a_page
+        && let Some(path) = invocation.variable("GITHUB_STEP_SUMMARY")
         && let Err(error) = terminal::append_step_summary(path.as_ref(), &summary)
     {
         terminal.warning(&format!("cannot write the step summary to {path}: {error}"));
@@ -98,26 +145,6 @@ fn report(terminal: &Terminal, fatal: &Fatal) -> i32 {
         Fatal::Failures(failures) if !failures.iter().any(|failure| failure.is_misuse) => FAILED,
         _ => MISUSED,
     }
-}
-
-fn handle_signals(terminal: &Arc<Terminal>, interrupt: &CancellationToken) {
-    let (Ok(mut int), Ok(mut term)) = (signal(SignalKind::interrupt()), signal(SignalKind::terminate())) else {
-        return;
-    };
-    let (terminal, interrupt) = (Arc::clone(terminal), interrupt.clone());
-    tokio::spawn(async move {
-        loop {
-            // CI systems follow SIGINT with SIGTERM, which must not cut the clean-up short.
-            let is_from_keyboard = tokio::select! { _ = int.recv() => true, _ = term.recv() => false };
-            if !interrupt.is_cancelled() {
-                interrupt.cancel();
-                terminal.progress("interrupted; another Ctrl-C leaves without cleaning up");
-            } else if is_from_keyboard {
-                terminal.close();
-                std::process::exit(INTERRUPTED);
-            }
-        }
-    });
 }
 
 /// Each rank's log is a connection or a file of its own.

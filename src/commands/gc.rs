@@ -33,12 +33,10 @@ fn choose(mut records: Vec<Record>, age: Duration, size: u64, usage: impl Fn(&Re
 pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let (age, size) = if flags.all { (Duration::ZERO, 0) } else { (flags.older_than, flags.max_size) };
     let (terminal, verb) = (&invocation.terminal, if flags.dry_run { "would remove" } else { "removed" });
-    let mut workflow = invocation.workflow_if_any();
-    let on_cluster = invocation.runs_backend_kind(workflow.as_ref())? == Kind::Kubernetes;
-    if on_cluster && workflow.is_none() && invocation.expects_workflow() {
-        // Going on without it would remove other workflows' runs, perhaps in another namespace.
-        workflow = Some(invocation.workflow()?);
-    }
+    let location = invocation.run_location();
+    let on_cluster = invocation.runs_backend_kind(&location)? == Kind::Kubernetes;
+    // Going on without the name of a workflow that is there would remove other workflows' runs.
+    let workflow = if on_cluster { invocation.workflow_name()? } else { None };
     let cache = invocation.cache_dir()?;
     let store = if flags.dry_run { Store::read_only(&cache) } else { Store::open(&cache)? };
     let trimmed = blocking(move || Ok(store.trim(age, size))).await?;
@@ -57,10 +55,10 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
         local.into_iter().map(|record| (&machine as &dyn Backend, record)).collect();
     let cluster = &mut None;
     if on_cluster {
-        let cluster = &**cluster.insert(invocation.backend(Kind::Kubernetes, workflow.as_ref()).await?);
+        let cluster = &**cluster.insert(invocation.backend(Kind::Kubernetes, &location).await?);
         let mut records = cluster.list(Filter::default()).await.explained()?;
         // A namespace may be shared, so beside a workflow only its own runs go.
-        records.retain(|record| workflow.as_ref().is_none_or(|workflow| workflow.name == record.run.workflow));
+        records.retain(|record| workflow.as_ref().is_none_or(|name| *name == record.run.workflow));
         removals.extend(choose(records, age, u64::MAX, |_| 0).into_iter().map(|record| (cluster, record)));
     }
     for (backend, record) in removals.iter().filter(|_| !flags.dry_run) {

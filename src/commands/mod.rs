@@ -8,7 +8,7 @@ mod runs;
 use std::path::Path;
 
 use clap::CommandFactory;
-use podwright_spec::{Source, import_kubeflow, json_schema};
+use podwright_spec::{RunLocation, Source, import_kubeflow, json_schema};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Command};
@@ -66,7 +66,7 @@ fn validate(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal>
     let workflow = invocation.workflow()?;
     summary.workflow = Some(workflow.name.clone());
     invocation.registry(&workflow)?;
-    if let Some(backend) = invocation.named_backend(Some(&workflow))? {
+    if let Some(backend) = invocation.named_backend(&RunLocation::of(&workflow))? {
         workflow.check_for(backend, &workflow.jobs)?;
     }
     summary.jobs.extend(workflow.jobs.iter().map(|job| (job.name.clone(), JobSummary::unlaunched(job, &[]))));

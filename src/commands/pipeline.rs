@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use podwright_engine::{Failure, Outcome as StageOutcome, Report};
 use podwright_launch::{Record, State};
-use podwright_spec::{Backend, Job, Workflow};
+use podwright_spec::{Backend, Job, RunLocation, Workflow};
 use podwright_stages::{Goal, Launching, Outcome, Request, execute};
 use serde_json::json;
 
@@ -40,7 +40,7 @@ async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut 
     let request = request(invocation, flags.build, summary)?;
     let (workflow, kind) = (&request.workflow, invocation.backend_kind(&request.workflow)?);
     workflow.check_for(kind, &request.jobs)?;
-    let backend = invocation.backend(kind, Some(workflow)).await?;
+    let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut resume = None;
     if let Some(name) = &flags.resume {
         let record = runs::load(&*backend, kind, name).await?;

@@ -14,9 +14,9 @@ use crate::summary::{JobSummary, Summary};
 use crate::terminal::{counted, run_details, run_table};
 
 async fn connect(invocation: &Invocation) -> Result<(Arc<dyn Backend>, Kind), Failure> {
-    let workflow = invocation.workflow_if_any();
-    let kind = invocation.runs_backend_kind(workflow.as_ref())?;
-    Ok((invocation.backend(kind, workflow.as_ref()).await?, kind))
+    let location = invocation.run_location();
+    let kind = invocation.runs_backend_kind(&location)?;
+    Ok((invocation.backend(kind, &location).await?, kind))
 }
 
 pub(super) async fn load(backend: &dyn Backend, kind: Kind, name: &str) -> Result<Record, Failure> {

@@ -3,13 +3,14 @@
 mod diagnostics;
 mod graph;
 mod live;
+mod output;
 mod rank_output;
 mod step_summary;
 mod tables;
 mod wrap;
 
 use std::collections::HashSet;
-use std::io::{IsTerminal, Write};
+use std::io::IsTerminal;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -24,6 +25,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::graph::draw_graph;
 use self::live::Live;
+use self::output::{Output, Stream, WriteError};
 pub(crate) use self::step_summary::append_step_summary;
 pub(crate) use self::tables::{counted, run_details, run_table, stage_table};
 use crate::invocation::Fatal;
@@ -44,6 +46,8 @@ pub(crate) struct Terminal {
     json: bool,
     /// Holds the live view, where stderr is a terminal.
     bar: Option<ProgressBar>,
+    stdout: Arc<Output>,
+    stderr: Arc<Output>,
     live: Mutex<Live>,
     said: Mutex<HashSet<String>>,
     pub output_closed: CancellationToken,
@@ -67,6 +71,8 @@ impl Terminal {
             verbosity,
             json,
             bar,
+            stdout: Output::new(Stream::Stdout),
+            stderr: Output::new(Stream::Stderr),
             live: Mutex::default(),
             said: Mutex::default(),
             output_closed: CancellationToken::new(),
@@ -84,12 +90,23 @@ impl Terminal {
         self.bar.iter().for_each(ProgressBar::finish_and_clear);
     }
 
+    /// For a command that is told to end, which must not wait for ever for someone to read its output.
+    pub(crate) fn limit_waits(&self) {
+        self.stdout.interrupt();
+        self.stderr.interrupt();
+    }
+
+    /// Must be called before the process exits.
+    pub(crate) fn flush(&self) {
+        self.stderr.flush();
+    }
+
     fn write_error(&self, text: &str) {
-        above(self.bar.as_ref(), || _ = std::io::stderr().write_all(text.as_bytes()));
+        above(self.bar.as_ref(), || self.stderr.write_message(text.into()));
     }
 
     pub(crate) fn print(&self, text: &str) {
-        above(self.bar.as_ref(), || _ = std::io::stdout().write_all(text.as_bytes()));
+        above(self.bar.as_ref(), || _ = self.stdout.write(text.into()));
     }
 
     pub(crate) fn progress(&self, message: &str) {
@@ -132,7 +149,7 @@ impl Terminal {
     }
 }
 
-fn above(bar: Option<&ProgressBar>, write: impl FnOnce()) {
+fn above<T>(bar: Option<&ProgressBar>, write: impl FnOnce() -> T) -> T {
     match bar.filter(|bar| !bar.is_finished()) {
         Some(bar) => bar.suspend(write),
         None => write(),
@@ -204,26 +221,26 @@ impl Observer for Terminal {
     }
 
     async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>) {
-        let (to_stderr, closed, bar) = (self.json, self.output_closed.clone(), self.bar.clone());
+        let (to_stderr, bar) = (self.json, self.bar.clone());
         let prefix = format!("[{}/{}]", run.job, run.gang.label(rank));
+        let output = Arc::clone(if to_stderr { &self.stderr } else { &self.stdout });
         // A reader that is slow holds up this rank's log, and not the supervisor.
         let write = move || {
             let is_terminal = if to_stderr { std::io::stderr().is_terminal() } else { std::io::stdout().is_terminal() };
             let text = rank_output::format(&rank_output::coloured(&prefix, rank, to_stderr), &lines, is_terminal);
-            above(bar.as_ref().filter(|_| is_terminal), || {
-                let written = if to_stderr { std::io::stderr().write_all(&text) } else { write_and_flush(&text) };
-                written.unwrap_or_else(|_| closed.cancel());
-            });
+            above(bar.as_ref().filter(|_| is_terminal), || output.write(text))
         };
-        if !self.output_closed.is_cancelled() {
-            _ = tokio::task::spawn_blocking(write).await;
+        if self.output_closed.is_cancelled() {
+            return;
+        }
+        if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
+            self.output_closed.cancel();
+            let message = "the ranks' output is read too slowly, so the rest is left out; `podwright logs` shows it";
+            if error == WriteError::GaveUp && self.is_news(message.to_owned()) {
+                self.warning(message);
+            }
         }
     }
-}
-
-fn write_and_flush(text: &[u8]) -> std::io::Result<()> {
-    let mut out = std::io::stdout().lock();
-    out.write_all(text).and_then(|()| out.flush())
 }
 
 impl Reporter for Terminal {

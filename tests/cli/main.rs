@@ -12,6 +12,7 @@ mod install;
 mod output;
 mod reference;
 mod settings;
+mod signals;
 
 use harness::Project;
 

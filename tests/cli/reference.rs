@@ -55,6 +55,22 @@ fn the_graph_marks_what_is_cached_in_each_format() {
     "#);
 }
 
+#[test]
+fn the_graph_of_a_long_chain_grows_with_its_length() {
+    const JOBS: usize = 2_000;
+    let mut workflow = "version: 1\nname: w\njobs:\n".to_owned();
+    for n in 0..JOBS {
+        let needs = if n == 0 { String::new() } else { format!("j{}", n - 1) };
+        workflow += &format!("  j{n}: {{needs: [{needs}], roles: [{{name: x, image: scratch, command: c}}]}}\n");
+    }
+    let graph = Project::new(&workflow).run("graph").ok().stdout;
+    assert!(graph.lines().all(|line| line.chars().count() < 120));
+    let mut names: Vec<&str> = graph.split_whitespace().filter(|word| word.starts_with("launch:")).collect();
+    assert_eq!(names.len(), JOBS + graph.matches("(continued below)").count());
+    names.dedup();
+    assert!(names.into_iter().eq((0..JOBS).rev().map(|n| format!("launch:j{n}"))));
+}
+
 /// Every key that the schema knows, with what it says of it.
 pub(super) fn schema_keys() -> Vec<(String, Value)> {
     let mut unread = vec![serde_json::from_str::<Value>(&Project::empty().run("schema").ok().stdout).unwrap()];

@@ -2,6 +2,7 @@
 
 use podwright_registry_mock::Registry;
 
+use crate::harness::Project;
 use crate::running;
 
 #[test]
@@ -64,4 +65,59 @@ fn the_file_is_found_under_its_other_names_and_its_paths_are_relative_to_it() {
     project.write("sub/other.yaml", project.read("podwright.yml")).write("sub/code/note", "two\n");
     assert_eq!(project.set("PODWRIGHT_FILE", "sub/other.yaml").run("run").ok().log("j/x-0"), ["two"]);
     assert_eq!(project.run("run -f .").ok().log("j/x-0"), ["one"]);
+}
+
+/// The kubeconfig has no context, so the error shows which one was asked for, and no cluster is contacted.
+fn project_for_a_cluster(settings: &str) -> Project {
+    let mut project = running("true");
+    project.replace("podwright.yaml", "params: {word: file}", &format!("params: {{word: null}}\n{settings}"));
+    project.write("../kubeconfig", "apiVersion: v1\nkind: Config\n");
+    let kubeconfig = project.outside("kubeconfig");
+    project.set("KUBECONFIG", kubeconfig.display());
+    project
+}
+
+#[test]
+fn commands_about_runs_take_the_backend_from_a_file_that_cannot_be_launched() {
+    let project = project_for_a_cluster("backend: kubernetes\nkubernetes: {context: in-the-file}");
+    project.replace("podwright.yaml", "path: code", "path: deleted").replace("podwright.yaml", "roles", "rolez");
+    for line in ["status", "status r", "logs r", "wait r", "cancel r", "rerun r", "gc", "status --set other=1"] {
+        let output = project.run(line).says("in-the-file").never_says("on this machine");
+        assert_ne!(output.code, 0, "{line}");
+    }
+}
+
+#[test]
+fn a_param_that_says_where_the_runs_are_must_be_set() {
+    let project = project_for_a_cluster("backend: kubernetes\nkubernetes: {context: '${{ params.word }}'}");
+    project.run("status").exits(2).says("podwright.yaml:5").says("--set word=VALUE").says("--context");
+    project.run("status --set word=from-param").says("from-param").never_says("no effect");
+    project.run("status --context from-flag").says("from-flag");
+    project.run("status --backend local").ok().says("there are no runs");
+}
+
+#[test]
+fn a_file_that_is_not_yaml_gets_a_warning_from_commands_about_runs() {
+    Project::new("backend: [").run("status").ok().says("are not used").says("podwright.yaml:");
+}
+
+#[test]
+fn a_flag_that_the_command_does_not_use_gets_a_warning() {
+    let mut project = running("echo ${{ params.word }}");
+    let run = project.summary("run").run("j");
+    let output = project.run(&format!("rerun {run} --set word=new")).ok().says("warning: --set word has no effect");
+    assert_eq!(output.log("j/x-0"), ["file"]);
+    for (line, flag) in [
+        ("status --registry example.com/a", "--registry"),
+        (&format!("logs {run} --cache-dir other"), "--cache-dir"),
+        ("build --backend kubernetes", "--backend"),
+        ("validate --context c", "--context"),
+        ("run -n team", "--namespace"),
+        ("schema -f other.yaml", "--file"),
+    ] {
+        project.run(line).ok().says(&format!("warning: {flag} has no effect"));
+    }
+    project.run("run -f . --set word=a --backend local --cache-dir ../cache").ok().never_says("warning");
+    project.set("PODWRIGHT_SET", "word=a").set("PODWRIGHT_NAMESPACE", "team");
+    project.run("status").ok().never_says("warning");
 }

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::fs::File;
 
+use memchr::memmem;
 use object::read::elf::{FileHeader, ProgramHeader};
 use object::{Endianness, ReadCache, elf};
 use serde::{Deserialize, Serialize};
@@ -11,11 +12,28 @@ use serde::{Deserialize, Serialize};
 pub struct GlibcVersion(pub u32, pub u32);
 
 impl GlibcVersion {
+    /// The version of a `libc.so.6`, from its bytes.
+    pub(crate) fn of_library(library: &[u8]) -> Option<Self> {
+        const BANNER: &[u8] = b"release version ";
+        // A release that adds no symbol, as 2.31 on amd64, shows only in the banner.
+        let in_banner =
+            memmem::find_iter(library, BANNER).find_map(|start| Self::parse(&library[start + BANNER.len()..]));
+        let symbols = memmem::find_iter(library, b"GLIBC_2.");
+        in_banner.or_else(|| symbols.filter_map(|start| Self::of_symbol(&library[start..])).max())
+    }
+
     /// From bytes that begin with a symbol version, such as `GLIBC_2.34`.
-    pub(crate) fn parse(bytes: &[u8]) -> Option<Self> {
-        let digits = bytes.strip_prefix(b"GLIBC_")?.split(|byte| !byte.is_ascii_digit() && *byte != b'.').next()?;
-        let mut numbers = str::from_utf8(digits).ok()?.split('.').map(str::parse);
-        Some(Self(numbers.next()?.ok()?, numbers.next()?.ok()?))
+    fn of_symbol(bytes: &[u8]) -> Option<Self> {
+        Self::parse(bytes.strip_prefix(b"GLIBC_")?)
+    }
+
+    /// From bytes that begin with a version, such as `2.34`.
+    fn parse(bytes: &[u8]) -> Option<Self> {
+        let version = bytes.split(|byte| !byte.is_ascii_digit() && *byte != b'.').next()?;
+        let mut numbers = str::from_utf8(version).ok()?.split('.');
+        let major = numbers.next()?.parse().ok()?;
+        let minor = numbers.next()?.parse().ok()?;
+        Some(Self(major, minor))
     }
 }
 
@@ -78,12 +96,26 @@ fn parse<Header: FileHeader<Endian = Endianness>>(data: &ReadCache<File>) -> Opt
         while let Ok(Some((_, mut versions))) = needs.next() {
             while let Ok(Some(version)) = versions.next() {
                 // The loader only warns of a weak version, which Rust's library uses for calls it can do without.
-                if !version.vna_flags.get(endian).contains(elf::VER_FLG_WEAK) {
-                    executable.glibc =
-                        executable.glibc.max(version.name(endian, strings).ok().and_then(GlibcVersion::parse));
+                if version.vna_flags.get(endian).contains(elf::VER_FLG_WEAK) {
+                    continue;
                 }
+                let needed = version.name(endian, strings).ok().and_then(GlibcVersion::of_symbol);
+                executable.glibc = executable.glibc.max(needed);
             }
         }
     }
     Some(executable)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_banner_wins_over_the_newest_symbol() {
+        let symbols = "GLIBC_2.2.5\0GLIBC_2.30\0GLIBC_2.9\0GLIBC_PRIVATE\0";
+        let banner = "GNU C Library (Debian GLIBC 2.31-13+deb11u5) stable release version 2.31.\n";
+        assert_eq!(GlibcVersion::of_library(format!("{symbols}{banner}").as_bytes()), Some(GlibcVersion(2, 31)));
+        assert_eq!(GlibcVersion::of_library(symbols.as_bytes()), Some(GlibcVersion(2, 30)));
+    }
 }

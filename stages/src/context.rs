@@ -13,7 +13,6 @@ use podwright_oci::{BlobStream, Client, Repository, Settings};
 use podwright_spec::{Backend, parse_duration};
 
 use crate::image::{Exporter, Packer, Uploader};
-use crate::once::Once;
 use crate::request::{Goal, Launching, Request, Transfer};
 
 pub(crate) struct Context {
@@ -24,7 +23,6 @@ pub(crate) struct Context {
     pub uploader: Option<Uploader>,
     pub exporter: Option<Exporter>,
     pub packer: Packer,
-    pub base_contents: Once<podwright_oci::Digest, Option<Arc<podwright_oci::Contents>>>,
     /// Each job's run, as last seen.
     pub records: Mutex<HashMap<String, Record>>,
     warned: Mutex<HashSet<String>>,
@@ -45,7 +43,6 @@ impl Context {
             uploader: repository.filter(|_| pushes).map(|repository| Uploader::new(client.for_push(&repository))),
             exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
             packer: Packer::default(),
-            base_contents: Once::default(),
             records: Mutex::default(),
             warned: Mutex::default(),
             client,

@@ -2,6 +2,8 @@
 //!
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
+mod base;
+mod blobs;
 mod builders;
 mod context;
 mod explain;

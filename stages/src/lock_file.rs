@@ -10,8 +10,8 @@ use podwright_oci::{BaseName, Digest, Reference};
 use podwright_spec::{Source, Workflow};
 use serde::{Deserialize, Serialize};
 
+use crate::base::look_up;
 use crate::context::Context;
-use crate::image::look_up;
 use crate::request::Request;
 
 const VERSION: u32 = 1;

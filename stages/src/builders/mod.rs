@@ -21,9 +21,8 @@ use podwright_spec::{Builder, Workspace};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::own_program::add_own_program;
-pub(crate) use self::python::package_name;
+use crate::base::Base;
 use crate::context::Context;
-use crate::image::Base;
 
 /// Where a Python workspace's packages land, below its `dest`.
 const PYTHON_PACKAGES: &str = ".python";

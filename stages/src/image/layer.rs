@@ -14,7 +14,7 @@ use super::placement::Placement;
 use super::secrets;
 
 /// Raised whenever the same files would give other bytes.
-pub(super) const REVISION: u32 = 2;
+pub(crate) const REVISION: u32 = 2;
 /// Smaller files are read whole.
 const STREAMED_FROM: u64 = 4 << 20;
 /// How much of the small files is read at a time.

@@ -9,11 +9,11 @@ use podwright_oci::{Additions, BlobStream, Descriptor, Image, MOST_LAYERS, Repos
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
-use super::base::Base;
 use super::grouping::COARSEST;
 use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
 use super::{Blobs, checks, layer};
+use crate::base::Base;
 use crate::builders::{Built, Piece, search_paths};
 use crate::context::Context;
 use crate::explain::Explain;
@@ -60,7 +60,7 @@ impl Ingredients {
         };
         let mut placements = Vec::new();
         for piece in self.pieces() {
-            let contents = if is_new(piece) { None } else { self.base.contents(context, true).await? };
+            let contents = if is_new(piece) { None } else { Some(self.base.contents(context).await?) };
             placements.push(
                 contents
                     .map_or_else(|| Ok(Placement::plain(&piece.to)), |contents| Placement::on_base(piece, &contents))?,
@@ -113,10 +113,7 @@ impl Patched {
 
     /// Where the image can be pulled from as it is.
     pub(crate) fn published_in(&self) -> Option<&Repository> {
-        self.base()
-            .remote()
-            .map(|remote| remote.repository())
-            .filter(|_| self.image.digest() == self.base().image.digest())
+        self.base().published_in().filter(|_| self.image.digest() == self.base().image.digest())
     }
 
     async fn recipe(&self, position: usize) -> Result<Option<&Recipe>, Failure> {
@@ -138,7 +135,7 @@ impl Patched {
 
 impl Blobs for Patched {
     fn mountable_from(&self, position: usize) -> Option<&Repository> {
-        self.base().remote().map(|remote| remote.repository()).filter(|_| position < self.base().image.layers().len())
+        self.base().repository_of_layer(position)
     }
 
     async fn stream(&self, position: usize, layer: &Descriptor) -> Result<(String, BlobStream), Failure> {
@@ -205,11 +202,18 @@ impl Stage for Patch {
         }
     }
 
+    async fn after_hit(&self, _: StageKey, ingredients: Ingredients, _: &Patched) -> Result<(), Failure> {
+        ingredients.base.share_contents(&self.context).await;
+        Ok(())
+    }
+
     async fn run(&self, _: StageKey, ingredients: Ingredients) -> Result<Produced<Patched, Record>, Failure> {
         let placements = ingredients.placements(&self.context).await?;
         let placed: Vec<(&Piece, &Placement)> = ingredients.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
         refuse_conflicts(&placed)?;
-        let (mut warnings, is_checked) = checks::check(&self.context, &ingredients.base, &placed).await?;
+        let checks::Findings { mut warnings, is_complete: is_checked } =
+            checks::check(&self.context, &ingredients.base, &placed).await?;
+        ingredients.base.share_contents(&self.context).await;
         let recipes = ingredients.recipes(&placements)?;
         let packed = Recipe::pack(&self.context, &recipes).await?;
         warnings.extend(packed.iter().flat_map(|packed| packed.warnings.clone()));

@@ -7,10 +7,11 @@ use podwright_engine::{Failure, Graph, Handle, StageIndex};
 use podwright_oci::{BaseName, Platform};
 use podwright_spec::{Backend, Builder, Image};
 
+use crate::base::{Base, Resolve};
 use crate::builders::{self, Built, Target};
 use crate::context::Context;
 use crate::explain::some_of;
-use crate::image::{Base, Patch, Patched, Push, Resolve};
+use crate::image::{Patch, Patched, Push};
 use crate::launch::RankImage;
 use crate::lock_file::LockFile;
 use crate::request::Goal;

@@ -5,9 +5,9 @@ use podwright_oci::GlibcVersion;
 use podwright_spec::Python;
 
 use super::package_name;
+use crate::base::{Base, System};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::tool::{self, Tool};
-use crate::image::{Base, System};
 
 /// The glibc versions that uv has a manylinux platform for, and the one that is assumed of an unread base.
 const MANYLINUX: [u32; 12] = [17, 28, 31, 32, 33, 34, 35, 36, 37, 38, 39, 40];
@@ -84,9 +84,7 @@ pub(super) async fn of_base(build: &WorkspaceBuild, python: &Python, base: &Base
 }
 
 fn warn_of_absent(build: &WorkspaceBuild, python: &Python, system: &System, base: &Base) {
-    let has = |name: &&String| {
-        system.packages.iter().any(|folder| folder.split('-').next().map(package_name) == Some(package_name(name)))
-    };
+    let has = |name: &&String| system.packages.contains_key(&package_name(name));
     for name in python.provided.iter().filter(|name| !has(name)) {
         build.context.warn(format!(
             "workspace {:?} takes {name} as provided, but base {} does not have it",

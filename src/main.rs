@@ -9,13 +9,13 @@ mod terminal;
 
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use clap::Parser;
 use podwright_engine::Failure;
 use podwright_launch::{INTERNAL_COMMAND, State, run_internal};
 use podwright_stages::Explain;
-use rustix::process::{Resource, getrlimit, setrlimit};
+use rustix::process::{Resource, WaitOptions, getrlimit, setrlimit, wait};
 
 use crate::arguments::{Arguments, Command};
 use crate::invocation::{Fatal, Invocation};
@@ -27,6 +27,8 @@ const FAILED: i32 = 1;
 const MISUSED: i32 = 2;
 /// After a hang-up, how long work that cannot be stopped is waited for.
 const SHUTDOWN_WAIT: Duration = Duration::from_secs(2);
+/// Short, since the processes of a local run are children too, and they stay.
+const REAP_WAIT: Duration = Duration::from_millis(200);
 /// Unoptimised, a push that reads from another registry needs more than the usual 2 MiB.
 const STACK: usize = 32 << 20;
 /// A walk takes a few frames for each folder of a path, and a path may have 2,000.
@@ -99,8 +101,21 @@ fn run_command(command: Command, invocation: &Invocation) -> i32 {
         Ending::HungUp { code } => {
             // Drops every stage, and a builder's programs end with their stage.
             runtime.shutdown_timeout(SHUTDOWN_WAIT);
+            reap_children();
             invocation.terminal.close();
             code
+        }
+    }
+}
+
+/// In a container whose first process reaps nothing, a killed builder would otherwise stay as a zombie.
+fn reap_children() {
+    let deadline = Instant::now() + REAP_WAIT;
+    while Instant::now() < deadline {
+        match wait(WaitOptions::NOHANG) {
+            Ok(Some(_)) => {}
+            Ok(None) => std::thread::sleep(Duration::from_millis(5)),
+            Err(_) => return,
         }
     }
 }

@@ -161,6 +161,10 @@ impl Image {
         (&self.config_descriptor, self.config.as_bytes())
     }
 
+    pub fn config_descriptor(&self) -> &Descriptor {
+        &self.config_descriptor
+    }
+
     pub fn layers(&self) -> &[Descriptor] {
         &self.layers
     }

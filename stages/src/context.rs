@@ -2,18 +2,16 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use podwright_engine::{Failure, Store};
 use podwright_launch::Record;
 use podwright_oci::{BlobStream, Client, Repository, Settings};
 use podwright_spec::{Backend, parse_duration};
 
-use crate::image::{Exporter, Packer, Uploader};
-use crate::request::{Goal, Launching, Request, Transfer};
+use crate::image::{Exporter, Packer, Uploader, with_progress};
+use crate::request::{Goal, Launching, Request};
 
 pub(crate) struct Context {
     pub request: Request,
@@ -40,7 +38,9 @@ impl Context {
             } else {
                 Store::open(&request.cache_dir)?
             },
-            uploader: repository.filter(|_| pushes).map(|repository| Uploader::new(client.for_push(&repository))),
+            uploader: repository
+                .filter(|_| pushes)
+                .map(|repository| Uploader::new(client.for_push(&repository), Arc::clone(&request.reporter))),
             exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
             packer: Packer::default(),
             records: Mutex::default(),
@@ -92,9 +92,7 @@ impl Context {
 
     /// Shows the stream's progress.
     pub(crate) fn shown(&self, label: String, size: u64, stream: BlobStream) -> BlobStream {
-        let transfer = Arc::new(Transfer { label, size, done: 0.into() });
-        self.request.reporter.transferring(&transfer);
-        stream.inspect_ok(move |chunk| _ = transfer.done.fetch_add(chunk.len() as u64, Ordering::Relaxed)).boxed()
+        with_progress(&*self.request.reporter, label, size, stream)
     }
 }
 

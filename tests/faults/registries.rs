@@ -120,6 +120,36 @@ fn a_lasting_refusal_is_not_retried() {
 }
 
 #[test]
+fn an_outage_that_is_over_does_not_fail_a_later_push() {
+    // Both the early check of a layer and its early upload may meet the outage.
+    for step in ["* /app/", "POST /app/"] {
+        let site = Site::new();
+        site.write("slow/input", "").write(
+            "podwright.yaml",
+            format!(
+                "version: 1
+name: demo
+workspaces:
+  code: {{path: code}}
+  slow: {{path: slow, script: {{command: 'until [ -e {} ]; do sleep 0.05; done; touch o', outputs: o}}, share: false}}
+jobs:
+  early: {{roles: [{{name: w, image: scratch, workspaces: [code], command: x}}]}}
+  late: {{roles: [{{name: w, image: scratch, workspaces: [code, slow], command: x}}]}}
+",
+                site.outside("go").display()
+            ),
+        );
+        // A wait that is too long ends the retries at once.
+        site.registry.inject(step, usize::MAX, Fault::RetryAfter("21600".to_owned()));
+        let mut build = site.spawn("build --json");
+        build.wait_for("push:early/w: failed");
+        site.registry.clear_faults();
+        site.write("../go", "");
+        assert_eq!(build.finish().exits(1).summary().results("push"), ["failed", "ran"], "{step}");
+    }
+}
+
+#[test]
 fn a_stall_is_timed_out_and_tried_again() {
     let (mut site, source, layer) = Site::with_distant_base();
     site.project.set("PODWRIGHT_REGISTRY_TIMEOUT", "2s");

@@ -89,7 +89,7 @@ pub(super) async fn publish(
     if is_tagged && uploader.remote.has_blob(layer.digest).await.explained()? {
         return Ok(());
     }
-    uploader.push(context, &tag(base), &image, &LayerBytes(bytes)).await
+    uploader.push(&tag(base), &image, &LayerBytes(bytes)).await
 }
 
 fn pack(file: &ListingsFile) -> io::Result<(Layer, Vec<u8>)> {

@@ -100,7 +100,7 @@ pub(super) async fn publish(
         ..Additions::default()
     };
     let image = Image::scratch(&platform()).and_then(|empty| empty.patch(&additions)).explained()?;
-    uploader.push(context, &tag(key), &image, &Layers(context, recipes)).await
+    uploader.push(&tag(key), &image, &Layers(context, recipes)).await
 }
 
 pub(super) async fn fetch(context: &Arc<Context>, key: StageKey) -> Result<Option<Vec<(Part, Tree)>>, Failure> {

@@ -1,6 +1,5 @@
 //! From a base and built workspaces to an image, in a registry or a folder.
 
-mod answer;
 mod checks;
 mod export;
 mod grouping;
@@ -8,6 +7,7 @@ mod layer;
 mod pack;
 mod patch;
 mod placement;
+mod progress;
 mod push;
 mod secrets;
 mod upload;
@@ -17,7 +17,8 @@ pub(crate) use layer::REVISION as LAYER_REVISION;
 pub(crate) use pack::{Packer, Recipe, pack_scan};
 pub(crate) use patch::{Patch, Patched};
 pub(crate) use placement::{Placement, refuse_conflicts};
-pub(crate) use push::{Push, content_tag};
-pub(crate) use upload::{Blobs, Uploader};
+pub(crate) use progress::with_progress;
+pub(crate) use push::Push;
+pub(crate) use upload::{Blobs, Uploader, content_tag};
 
 pub(crate) use crate::blobs::{blob_name, blocking_reader};

@@ -160,8 +160,10 @@ fn make(context: &Arc<Context>, job: &Job) -> Result<Packed, Failure> {
     let file = Arc::new(draft.as_file().try_clone().at("open", draft.path())?);
     context.packer.written.lock().insert(layer.digest, Arc::clone(&file));
     // What is warned of waits for the push, which leaves the user the longest time to stop it.
-    if packed.warnings.is_empty() {
-        super::upload::upload_early(context, layer, job.workspace, file);
+    if let Some(uploader) = &context.uploader
+        && packed.warnings.is_empty()
+    {
+        uploader.upload_early(layer, job.workspace, file);
     }
     context.store.put_blob(draft, blob_name(layer.digest))?;
     lineage.map_or(Ok(()), |name| context.store.put(name, &(blob_name(layer.digest), blocks)))?;

@@ -161,7 +161,7 @@ impl Patch {
             recipes: OnceCell::new_with(recipes),
         };
         if let Some(exporter) = &self.context.exporter {
-            exporter.export(&self.context, &patched).await?;
+            exporter.export(&self.context.request.workflow.name, &patched.image, &patched).await?;
         }
         Ok(patched)
     }

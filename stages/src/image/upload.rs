@@ -1,25 +1,32 @@
-//! Asks the registry what it has, and sends what it lacks.
+//! Asks the registry what it has, and uploads what it lacks.
 
-use std::collections::HashMap;
+use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
 
 use futures::future::{try_join, try_join_all};
 use futures::{StreamExt, stream};
-use parking_lot::Mutex;
 use podwright_engine::Failure;
 use podwright_oci::{BlobStream, Descriptor, Digest, Image, Layer, Remote, Repository, Uploaded, file_stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
-use super::answer::Answer;
-use crate::context::Context;
+use super::progress::with_progress;
 use crate::explain::Explain;
 use crate::once::Once;
+use crate::request::Reporter;
 
 const UPLOADS_AT_ONCE: usize = 6;
-const QUESTIONS_AT_ONCE: usize = 32;
+const CHECKS_AT_ONCE: usize = 32;
+/// After a long build, what the registry said at the start is checked again.
+const CHECK_LIFETIME: Duration = Duration::from_secs(30);
+
+/// Not `sha256-…`, which registries keep for an image's signatures.
+pub(crate) fn content_tag(image: &Image) -> String {
+    format!("image-{:.32}", image.digest().hex())
+}
 
 /// Something that a registry must have for an image to be pulled.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -29,10 +36,16 @@ pub(super) enum Part {
 }
 
 impl Part {
-    /// The manifest first. A registry goes on serving one whose blobs were removed, so it does not stand for them.
+    /// A registry still serves a manifest whose blobs were removed, so the manifest alone proves nothing.
     pub(super) fn all_of(image: &Image) -> Vec<Self> {
-        let blobs = image.layers().iter().filter(|layer| !layer.is_foreign()).chain([image.config().0]);
-        std::iter::once(Self::Manifest(image.digest())).chain(blobs.map(|blob| Self::Blob(blob.digest))).collect()
+        let mut parts = vec![Self::Manifest(image.digest())];
+        parts.extend(Self::blobs_of(image));
+        parts
+    }
+
+    fn blobs_of(image: &Image) -> Vec<Self> {
+        let layers = image.layers().iter().filter(|layer| !layer.is_foreign());
+        layers.chain([image.config_descriptor()]).map(|blob| Self::Blob(blob.digest)).collect()
     }
 }
 
@@ -47,149 +60,165 @@ pub(crate) trait Blobs: Sync {
     ) -> impl Future<Output = Result<(String, BlobStream), Failure>> + Send;
 }
 
-/// Images that hold the same blob share its question and its upload.
+/// A blob to upload.
+struct Blob<'a> {
+    digest: Digest,
+    size: u64,
+    mount_from: Option<&'a Repository>,
+}
+
+/// Images that hold the same blob share its check and its upload, as do all clones of this.
+#[derive(Clone)]
 pub(crate) struct Uploader {
     pub remote: Remote,
-    answers: Mutex<HashMap<Part, Arc<Answer>>>,
-    sent: Once<Digest, ()>,
-    uploads: Semaphore,
-    questions: Semaphore,
-    bytes: AtomicU64,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    reporter: Arc<dyn Reporter>,
+    /// Whether the registry had a part when it was asked, which may be before this execution uploaded it.
+    checks: Once<Part, bool>,
+    uploads: Once<Digest, ()>,
+    check_slots: Semaphore,
+    upload_slots: Semaphore,
+    uploaded_bytes: AtomicU64,
 }
 
 impl Uploader {
-    pub(crate) fn new(remote: Remote) -> Self {
-        Self {
-            remote,
-            answers: Mutex::default(),
-            sent: Once::default(),
-            uploads: Semaphore::new(UPLOADS_AT_ONCE),
-            questions: Semaphore::new(QUESTIONS_AT_ONCE),
-            bytes: 0.into(),
-        }
+    pub(crate) fn new(remote: Remote, reporter: Arc<dyn Reporter>) -> Self {
+        let shared = Shared {
+            reporter,
+            checks: Once::expiring(CHECK_LIFETIME),
+            uploads: Once::default(),
+            check_slots: Semaphore::new(CHECKS_AT_ONCE),
+            upload_slots: Semaphore::new(UPLOADS_AT_ONCE),
+            uploaded_bytes: AtomicU64::new(0),
+        };
+        Self { remote, shared: Arc::new(shared) }
     }
 
     pub(crate) fn uploaded_bytes(&self) -> u64 {
-        self.bytes.load(Ordering::Relaxed)
+        self.shared.uploaded_bytes.load(Ordering::Relaxed)
     }
 
-    /// Whether the registry had the part when it was asked, which may be before this execution sent it.
-    async fn had(&self, part: Part) -> Result<bool, Failure> {
-        let ask = async {
-            let _slot = self.questions.acquire().await;
+    async fn has(&self, part: Part) -> Result<bool, Failure> {
+        let check = async {
+            let _slot = self.shared.check_slots.acquire().await;
             match part {
                 Part::Manifest(digest) => {
-                    self.remote.find_manifest(&digest.to_string()).await.map(|found| found.is_some())
+                    Ok(self.remote.find_manifest(&digest.to_string()).await.explained()?.is_some())
                 }
-                Part::Blob(digest) => self.remote.has_blob(digest).await,
+                Part::Blob(digest) => self.remote.has_blob(digest).await.explained(),
             }
-            .explained()
         };
-        let answer = Arc::clone(self.answers.lock().entry(part).or_default());
-        answer.get(ask).await
+        self.shared.checks.get(part, check).await
     }
 
-    pub(super) async fn had_each(&self, parts: &[Part]) -> Result<Vec<bool>, Failure> {
-        try_join_all(parts.iter().map(|part| self.had(*part))).await
+    /// The parts that the registry lacks. Changes nothing there.
+    pub(super) async fn find_missing(&self, parts: &[Part]) -> Result<HashSet<Part>, Failure> {
+        let answers = try_join_all(parts.iter().map(|part| self.has(*part))).await?;
+        let mut missing = HashSet::new();
+        for (part, is_present) in parts.iter().zip(answers) {
+            if !is_present {
+                missing.insert(*part);
+            }
+        }
+        Ok(missing)
     }
 
-    /// With `again`, nothing that was learnt about the blob is trusted.
-    async fn send<F>(
+    /// Checks, in the background, parts that are likely to be needed. A failure here fails nothing.
+    pub(super) fn check_early(&self, parts: Vec<Part>) {
+        let uploader = self.clone();
+        tokio::spawn(async move { uploader.find_missing(&parts).await.ok() });
+    }
+
+    /// Uploads a layer while others are still being made. If that fails, the push tries again and reports it.
+    pub(super) fn upload_early(&self, layer: Layer, workspace: &str, file: Arc<File>) {
+        let (uploader, name) = (self.clone(), workspace.to_owned());
+        tokio::spawn(async move {
+            let open = || async { Ok((name.clone(), file_stream(Arc::clone(&file)))) };
+            if uploader.has(Part::Blob(layer.digest)).await.is_ok_and(|is_present| !is_present) {
+                let blob = Blob { digest: layer.digest, size: layer.size, mount_from: None };
+                _ = uploader.upload_once(blob, open).await;
+            }
+        });
+    }
+
+    pub(crate) async fn push(&self, tag: &str, image: &Image, blobs: &impl Blobs) -> Result<(), Failure> {
+        let missing = self.find_missing(&Part::blobs_of(image)).await?;
+        self.push_missing(tag, image, blobs, &missing).await
+    }
+
+    /// Uploads the blobs that are in `missing`, and then the manifest.
+    pub(super) async fn push_missing(
         &self,
-        context: &Context,
-        (digest, size): (Digest, u64),
-        source: Option<&Repository>,
-        again: bool,
-        open: impl Fn() -> F + Sync,
-    ) -> Result<(), Failure>
+        tag: &str,
+        image: &Image,
+        blobs: &impl Blobs,
+        missing: &HashSet<Part>,
+    ) -> Result<(), Failure> {
+        self.upload_blobs(image, blobs, missing).await?;
+        match self.remote.put_manifest(tag, image).await {
+            Ok(()) => {}
+            // The registry's clean-up removed a blob after it was checked, so no earlier check or upload counts.
+            Err(error) if error.is_about_a_missing_blob() => {
+                let fresh = Self::new(self.remote.clone(), Arc::clone(&self.shared.reporter));
+                let missing = fresh.find_missing(&Part::blobs_of(image)).await?;
+                fresh.upload_blobs(image, blobs, &missing).await?;
+                self.count_uploaded(fresh.uploaded_bytes());
+                self.remote.put_manifest(tag, image).await.explained()?;
+            }
+            Err(error) => return Err(error).explained(),
+        }
+        self.count_uploaded(image.manifest().len() as u64);
+        Ok(())
+    }
+
+    async fn upload_blobs(&self, image: &Image, blobs: &impl Blobs, missing: &HashSet<Part>) -> Result<(), Failure> {
+        let upload_config = async {
+            let &Descriptor { digest, size, .. } = image.config_descriptor();
+            if !missing.contains(&Part::Blob(digest)) {
+                return Ok(());
+            }
+            let bytes = || stream::iter([Ok(image.config().1.to_vec().into())]).boxed();
+            let open = || async { Ok(("configuration".to_owned(), bytes())) };
+            self.upload_once(Blob { digest, size, mount_from: None }, open).await
+        };
+        let mut upload_layers = Vec::new();
+        for (position, layer) in image.layers().iter().enumerate() {
+            if !layer.is_foreign() && missing.contains(&Part::Blob(layer.digest)) {
+                let blob = Blob { digest: layer.digest, size: layer.size, mount_from: blobs.mountable_from(position) };
+                upload_layers.push(self.upload_once(blob, move || blobs.stream(position, layer)));
+            }
+        }
+        try_join(upload_config, try_join_all(upload_layers)).await?;
+        Ok(())
+    }
+
+    /// `open` gives the bytes and a name to show. It is called for each try, and not at all if the blob is mounted.
+    async fn upload_once<F>(&self, blob: Blob<'_>, open: impl Fn() -> F + Sync) -> Result<(), Failure>
     where
         F: Future<Output = Result<(String, BlobStream), Failure>> + Send,
     {
         let open = || async {
-            let (name, stream) = open()
-                .await
-                .map_err(|failure| podwright_oci::Error::new(failure.message, failure.hint.unwrap_or_default()))?;
-            Ok(context.shown(format!("push {name}"), size, stream))
+            match open().await {
+                Ok((name, stream)) => {
+                    Ok(with_progress(&*self.shared.reporter, format!("push {name}"), blob.size, stream))
+                }
+                Err(failure) => Err(podwright_oci::Error::new(failure.message, failure.hint.unwrap_or_default())),
+            }
         };
         let upload = Box::pin(async {
-            let is_there = if again {
-                self.remote.has_blob(digest).await.explained()?
-            } else {
-                self.had(Part::Blob(digest)).await?
-            };
-            if !is_there {
-                let _slot = self.uploads.acquire().await;
-                if self.remote.upload(digest, size, source, open).await.explained()? == Uploaded::Sent {
-                    self.bytes.fetch_add(size, Ordering::Relaxed);
-                }
+            let _slot = self.shared.upload_slots.acquire().await;
+            if self.remote.upload(blob.digest, blob.size, blob.mount_from, open).await.explained()? == Uploaded::Sent {
+                self.count_uploaded(blob.size);
             }
             Ok(())
         });
-        if again { upload.await } else { self.sent.get(digest, upload).await }
+        self.shared.uploads.get(blob.digest, upload).await
     }
 
-    async fn send_blobs(
-        &self,
-        context: &Context,
-        image: &Image,
-        blobs: &impl Blobs,
-        again: bool,
-    ) -> Result<(), Failure> {
-        let (config, bytes) = image.config();
-        let open_config =
-            || async { Ok(("configuration".to_owned(), stream::iter([Ok(bytes.to_vec().into())]).boxed())) };
-        let mut layers = Vec::new();
-        for (position, layer) in image.layers().iter().enumerate().filter(|(_, layer)| !layer.is_foreign()) {
-            layers.push(self.send(
-                context,
-                (layer.digest, layer.size),
-                blobs.mountable_from(position),
-                again,
-                move || blobs.stream(position, layer),
-            ));
-        }
-        try_join(self.send(context, (config.digest, config.size), None, again, open_config), try_join_all(layers))
-            .await
-            .map(drop)
+    fn count_uploaded(&self, bytes: u64) {
+        self.shared.uploaded_bytes.fetch_add(bytes, Ordering::Relaxed);
     }
-
-    pub(crate) async fn push(
-        &self,
-        context: &Context,
-        tag: &str,
-        image: &Image,
-        blobs: &impl Blobs,
-    ) -> Result<(), Failure> {
-        self.send_blobs(context, image, blobs, false).await?;
-        match self.remote.put_manifest(tag, image).await {
-            // The registry's clean-up took a blob after it was asked about.
-            Err(error) if error.is_about_a_missing_blob() => {
-                self.send_blobs(context, image, blobs, true).await?;
-                self.remote.put_manifest(tag, image).await.explained()?;
-            }
-            put => put.explained()?,
-        }
-        self.bytes.fetch_add(image.manifest().len() as u64, Ordering::Relaxed);
-        Ok(())
-    }
-}
-
-/// Asks about parts that are likely to be needed. A failure here fails nothing.
-pub(super) fn ask_early(context: &Arc<Context>, parts: Vec<Part>) {
-    let context = Arc::clone(context);
-    tokio::spawn(async move { context.uploader.as_ref()?.had_each(&parts).await.ok() });
-}
-
-/// Sends a layer while others are still being made. The push waits for it, and reports it if it fails.
-pub(super) fn upload_early(context: &Arc<Context>, layer: Layer, workspace: &str, file: Arc<File>) {
-    let (context, name) = (Arc::clone(context), workspace.to_owned());
-    tokio::spawn(async move {
-        if let Some(uploader) = &context.uploader {
-            _ = uploader
-                .send(&context, (layer.digest, layer.size), None, false, || async {
-                    Ok((name.clone(), file_stream(Arc::clone(&file))))
-                })
-                .await;
-        }
-    });
 }

@@ -193,12 +193,18 @@ fn merge_reports(graph: &Graph, finished: impl Iterator<Item = (Report, Option<S
     reports
 }
 
-pub(crate) async fn settle<S: Stage>(stage: S, shared: Arc<Shared>, id: String) -> Settled {
+pub(crate) async fn settle<S: Stage>(mut stage: S, shared: Arc<Shared>, id: String) -> Settled {
     let cancel = &shared.execution.cancel;
     let mut slot = shared.slot::<S>().await;
     let started = Instant::now();
     let mut key = Key::new(S::KIND, S::REVISION);
-    let facts = match cancel.run_until_cancelled(stage.observe(&mut key)).await {
+    let observe = async {
+        if !shared.execution.store.is_read_only() {
+            stage.prepare().await?;
+        }
+        stage.observe(&mut key).await
+    };
+    let facts = match cancel.run_until_cancelled(observe).await {
         Some(Ok(facts)) => facts,
         Some(Err(failure)) => return Settled::keyless(Verdict::failed(failure)),
         None => return Settled::keyless(Verdict::interrupted()),

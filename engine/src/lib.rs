@@ -1,6 +1,6 @@
 //! A cached DAG of stages, with the store and the file snapshots that it rests on.
 //!
-//! The rule: a hit returns what a successful run made from exactly these inputs, and a miss is always allowed.
+//! The rule: a hit returns what a successful run produced from exactly these inputs, and a miss is always allowed.
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
 mod digest;
@@ -20,6 +20,6 @@ pub use execute::{Execution, Outcome, Progress, Report};
 pub use failure::{At, Failure, blocking};
 pub use graph::{Graph, Handle, StageIndex};
 pub use key::{Key, StageKey};
-pub use snapshot::{Entry, EntryKind, Layout, Rules, Scan, Selection, Tree};
+pub use snapshot::{Entry, EntryKind, IGNORE_FILES, Layout, PathList, Rules, Scan, Selection, Tree};
 pub use stage::{Lookup, Planned, Produced, Stage};
 pub use store::{Folder, Lock, Store, Trimmed};

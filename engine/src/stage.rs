@@ -20,6 +20,13 @@ pub trait Stage: Send + Sync + 'static {
     /// cancelled. It takes no slot and no lock.
     const WAITS: bool = false;
 
+    /// Work with effects that cannot wait for the key, such as uploading new files while they are first hashed.
+    /// It is called before `observe`, and never in a plan.
+    fn prepare(&mut self) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
+
+    /// Reads the inputs and adds them to the key. It uploads, publishes and cancels nothing.
     fn observe(&self, key: &mut Key) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
 
     /// Checks that an earlier result still holds, and changes nothing outside `facts`. What it leaves in `facts` reaches

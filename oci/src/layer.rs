@@ -99,6 +99,13 @@ impl<W: Write> LayerWriter<W> {
         }
     }
 
+    /// Another name for the file `target` of this layer. Runtimes apply the attributes again, so they must be the file's.
+    pub fn hard_link(&mut self, path: &Path, attributes: Attributes, later: u32, target: &Path) -> io::Result<()> {
+        let mut header = header(EntryType::Link, attributes, 0);
+        header.set_mtime(EPOCH + u64::from(later));
+        self.0.append_link(&mut header, path, target)
+    }
+
     pub fn finish(self) -> io::Result<(Layer, Blocks, W)> {
         self.0.into_inner()?.into_layer()
     }

@@ -25,3 +25,9 @@ pub(crate) fn some_of(names: &[impl AsRef<str>]) -> String {
     let shown = names.iter().take(SHOWN).map(AsRef::as_ref).collect::<Vec<_>>().join(", ");
     if names.len() > SHOWN { format!("{shown} and {} more", names.len() - SHOWN) } else { shown }
 }
+
+/// A path for a message. A name with control characters is quoted, so that it cannot disturb the terminal.
+pub(crate) fn path_text(path: &std::path::Path) -> String {
+    let text = path.to_string_lossy();
+    if text.contains(char::is_control) { format!("{text:?}") } else { text.into_owned() }
+}

@@ -7,12 +7,14 @@ mod blobs;
 mod builders;
 mod context;
 mod explain;
+mod git;
 mod image;
 mod launch;
 mod lock_file;
 mod lower;
 mod once;
 mod request;
+mod unusable_files;
 
 pub use explain::Explain;
 pub use launch::{conduct, failure_of};

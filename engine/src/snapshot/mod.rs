@@ -1,8 +1,9 @@
 //! Snapshots of folders: names, kinds and digests. Contents stay where they are, and are checked whenever they are read.
 
 mod contents;
-mod ignore_rules;
 mod layout;
+mod patterns;
+mod rules;
 mod stat_cache;
 mod walk;
 
@@ -13,6 +14,7 @@ use std::time::SystemTime;
 use rayon::prelude::*;
 
 pub use self::layout::Layout;
+pub use self::rules::{IGNORE_FILES, PathList, Rules};
 use self::stat_cache::{Stat, StatCache};
 use crate::digest::{Digest, Hasher};
 use crate::failure::Failure;
@@ -23,16 +25,8 @@ pub struct Selection {
     pub root: PathBuf,
     /// The paths below the root to take. With none, everything is taken.
     pub only: Vec<PathBuf>,
-    /// Without rules nothing is left out, and ignore files have no say.
+    /// Without rules nothing is left out, and ignore files are not read.
     pub rules: Option<Rules>,
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Rules {
-    /// Patterns in gitignore syntax, which win over the ignore files.
-    pub exclude: Vec<String>,
-    /// Absolute paths.
-    pub leave_out: Vec<PathBuf>,
 }
 
 impl Selection {
@@ -47,6 +41,29 @@ impl Selection {
 
     pub fn only(root: &Path, paths: impl IntoIterator<Item = impl Into<PathBuf>>) -> Self {
         Self { only: paths.into_iter().map(Into::into).collect(), ..Self::all(root) }
+    }
+
+    /// Identifies the selection from one run to the next, whatever happens to its files.
+    pub fn digest(&self) -> Digest {
+        let mut hasher = Hasher::default();
+        hasher.field("selection").field(self.root.as_os_str().as_encoded_bytes());
+        for path in &self.only {
+            hasher.field("only").field(path.as_os_str().as_encoded_bytes());
+        }
+        if let Some(rules) = &self.rules {
+            rules.hash_settings_into(&mut hasher);
+        }
+        hasher.finish()
+    }
+
+    /// Whether the store holds file digests from an earlier scan.
+    pub fn was_scanned(&self, store: &Store) -> bool {
+        StatCache::exists(store, self)
+    }
+
+    /// The entries, without their digests. No file is read.
+    pub fn list(&self) -> Result<Vec<Entry>, Failure> {
+        walk::walk(self)
     }
 }
 
@@ -73,7 +90,15 @@ impl Entry {
         self.digest.get().copied()
     }
 
-    fn is_file(&self) -> bool {
+    pub fn is_folder(&self) -> bool {
+        self.kind == EntryKind::Folder
+    }
+
+    pub fn is_executable(&self) -> bool {
+        matches!(self.kind, EntryKind::File { executable: true, .. })
+    }
+
+    pub fn is_file(&self) -> bool {
         matches!(self.kind, EntryKind::File { .. })
     }
 
@@ -119,11 +144,6 @@ impl Scan {
         &self.entries
     }
 
-    /// Whether this store has never seen the folder.
-    pub fn is_first(&self) -> bool {
-        self.cache.is_new()
-    }
-
     /// Reads the files whose digests are still unknown.
     pub fn finish(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
@@ -131,7 +151,8 @@ impl Scan {
         Ok(Tree { root: self.root, entries: self.entries, digest, _lock: None })
     }
 
-    pub(crate) fn finish_unremembered(self) -> Result<Tree, Failure> {
+    /// As `finish`, for a temporary folder, whose digests are not worth remembering.
+    pub(crate) fn finish_uncached(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
         Ok(Tree { digest: digest_of(&self.entries), root: self.root, entries: self.entries, _lock: None })
     }
@@ -139,13 +160,15 @@ impl Scan {
     fn hash_unknown(&self) -> Result<(), Failure> {
         let is_unknown = |entry: &&Entry| entry.is_file() && entry.digest().is_none();
         let unknown: Vec<&Entry> = self.entries.iter().filter(is_unknown).collect();
-        unknown.par_iter().try_for_each(|entry| entry.copy(&self.root, &mut std::io::sink(), &self.root))
+        unknown.par_iter().try_for_each(|entry| entry.compute_digest(&self.root))
     }
 }
 
 fn digest_of(entries: &[Entry]) -> Digest {
     let mut hasher = Hasher::default();
-    entries.iter().for_each(|entry| entry.hash_into(&mut hasher));
+    for entry in entries {
+        entry.hash_into(&mut hasher);
+    }
     hasher.finish()
 }
 

@@ -10,7 +10,7 @@ use super::{Entry, Selection};
 use crate::digest::{Digest, Hasher};
 use crate::store::Store;
 
-/// Longer than the coarsest clock of a file system in use, FAT's two seconds.
+/// The age from which a file is remembered. Longer than the coarsest clock of a file system in use, FAT's two seconds.
 const SETTLING: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -50,8 +50,9 @@ impl Stat {
     }
 }
 
-/// Stands for a file's path and its whole stat.
+/// A hash of a file's path and its whole stat.
 type Identity = [u8; 16];
+/// The stored form is rows of an identity and a digest.
 const ROW: usize = size_of::<Identity>() + size_of::<Digest>();
 
 fn identity(entry: &Entry) -> Identity {
@@ -65,15 +66,16 @@ fn identity(entry: &Entry) -> Identity {
 pub(super) struct StatCache {
     store: Store,
     name: Digest,
+    /// `None` if nothing was stored.
     digests: Option<HashMap<Identity, Digest>>,
-    /// For each entry that was filled in; `None` for what is not a file.
+    /// One for each entry given to `fill`; `None` for what is not a file.
     identities: Vec<Option<Identity>>,
     hits: usize,
 }
 
 impl StatCache {
     pub(super) fn load(store: &Store, selection: &Selection) -> Self {
-        let name = Hasher::default().field("stat cache").field(format!("{selection:?}")).finish();
+        let name = record_name(selection);
         let digests = store.get_bytes(name).map(|bytes| {
             let rows = bytes.as_chunks::<ROW>().0;
             let mut digests = HashMap::with_capacity(rows.len());
@@ -83,22 +85,27 @@ impl StatCache {
         Self { store: store.clone(), name, digests, identities: Vec::new(), hits: 0 }
     }
 
-    pub(super) fn is_new(&self) -> bool {
-        self.digests.is_none()
+    pub(super) fn exists(store: &Store, selection: &Selection) -> bool {
+        store.has_unchecked(record_name(selection))
     }
 
+    /// Gives each entry its remembered digest, if it has one.
     pub(super) fn fill(&mut self, entries: &[Entry]) {
-        let fill = |entry: &Entry| {
-            let identity = entry.is_file().then(|| identity(entry))?;
-            let known = self.digests.as_ref().and_then(|digests| digests.get(&identity));
-            known.into_iter().for_each(|digest| _ = entry.digest.set(*digest));
+        let fill_one = |entry: &Entry| {
+            if !entry.is_file() {
+                return None;
+            }
+            let identity = identity(entry);
+            if let Some(digest) = self.digests.as_ref().and_then(|digests| digests.get(&identity)) {
+                _ = entry.digest.set(*digest);
+            }
             Some(identity)
         };
-        self.identities = entries.par_iter().with_min_len(1024).map(fill).collect();
+        self.identities = entries.par_iter().with_min_len(1024).map(fill_one).collect();
         self.hits = entries.iter().filter(|entry| entry.digest().is_some()).count();
     }
 
-    /// `entries` are those that were filled in.
+    /// `entries` are those that were given to `fill`.
     pub(super) fn save(&self, entries: &[Entry], scan_start: SystemTime) {
         // A write in the same clock tick as the read would leave the stat unchanged, so young files are not remembered.
         let limit = (scan_start - SETTLING).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
@@ -107,8 +114,8 @@ impl StatCache {
             files.filter_map(|(entry, identity)| identity.zip(entry.digest()))
         };
         let count = settled().count();
-        // Rows of files that have changed since can never match again, so only something new is worth a write.
-        if count == self.hits && !self.is_new() {
+        // Rows of files that have changed can never match again, so only a new row is worth a write.
+        if count == self.hits && self.digests.is_some() {
             return;
         }
         let mut bytes = Vec::with_capacity(count * ROW);
@@ -118,6 +125,10 @@ impl StatCache {
         }
         _ = self.store.put_bytes(self.name, &bytes);
     }
+}
+
+fn record_name(selection: &Selection) -> Digest {
+    Hasher::default().field("stat cache").field(selection.digest().0).finish()
 }
 
 #[cfg(test)]
@@ -132,7 +143,8 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         let (store, root) = (Store::open(&folder.path().join("cache")).unwrap(), folder.path().join("code"));
         fs::create_dir(&root).unwrap();
-        ["a", "b"].iter().for_each(|name| fs::write(root.join(name), "one").unwrap());
+        fs::write(root.join("a"), "one").unwrap();
+        fs::write(root.join("b"), "one").unwrap();
         let mut scan = Scan::new(&store, &Selection::all(&root)).unwrap();
         scan.started += later;
         scan.finish().unwrap();

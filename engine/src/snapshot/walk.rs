@@ -1,7 +1,7 @@
-//! Lists a selection's entries, folders side by side. Links are never followed.
+//! Lists a selection's entries, several folders at a time. Links are never followed.
 //!
 //! Every folder is listed each time. Trusting a folder's mtime would save two fifths of a walk, but some file systems,
-//! such as mounted buckets, do not move it when a file is added.
+//! such as mounted buckets, do not change it when a file is added.
 
 use std::ffi::OsStr;
 use std::io;
@@ -12,79 +12,89 @@ use std::path::{Path, PathBuf};
 use rayon::prelude::*;
 use rustix::fs::{AtFlags, CWD, Dir, DirEntry, FileType, Mode, OFlags};
 
-use super::ignore_rules::{IGNORE_FILES, Patterns};
+use super::patterns::Patterns;
+use super::rules::{Filter, Status};
 use super::stat_cache::Stat;
 use super::{Entry, EntryKind, Selection};
 use crate::failure::{At, Failure};
 
-const ALWAYS_LEFT_OUT: [&str; 2] = [".git", "__pycache__"];
-/// No longer path could be opened. It also bounds the depth, and with that the open folders and the stack.
+/// A longer path could not be opened. The limit also bounds the depth, and with it the open folders and the stack.
 const LONGEST_PATH: usize = 4096;
 
 struct Walk<'a> {
     root: &'a Path,
-    /// `None` where no rules apply.
-    exclude: Option<Patterns<'a>>,
-    /// Relative to the root.
-    leave_out: Vec<&'a Path>,
+    /// `None` takes everything.
+    filter: Option<Filter<'a>>,
 }
 
-/// A folder's entries, and a listing for each of them that is a folder.
+/// What one folder holds.
 struct Listing {
     entries: Vec<Entry>,
-    inner: Vec<Listing>,
+    /// A listing for each entry that is a folder, in the same order.
+    subfolders: Vec<Listing>,
+    /// The folder is ignored, and was listed only to look for included files.
+    is_only_searched: bool,
 }
 
 impl Listing {
     fn count(&self) -> usize {
-        self.entries.len() + self.inner.iter().map(Self::count).sum::<usize>()
+        self.entries.len() + self.subfolders.iter().map(Self::count).sum::<usize>()
     }
 
     fn flatten_into(self, all: &mut Vec<Entry>) {
-        let mut inner = self.inner.into_iter();
+        let mut subfolders = self.subfolders.into_iter();
         for entry in self.entries {
-            let held = if entry.kind == EntryKind::Folder { inner.next() } else { None };
+            let is_folder = entry.is_folder();
             all.push(entry);
-            held.into_iter().for_each(|listing| listing.flatten_into(all));
+            if is_folder && let Some(listing) = subfolders.next() {
+                let is_only_searched = listing.is_only_searched;
+                let length_before = all.len();
+                listing.flatten_into(all);
+                if is_only_searched && all.len() == length_before {
+                    all.pop();
+                }
+            }
         }
     }
 }
 
+/// A folder that is still to be listed.
+struct Subfolder<'a> {
+    name: &'a OsStr,
+    /// Among its parent's entries.
+    position: usize,
+    status: Status,
+}
+
 pub(super) fn walk(selection: &Selection) -> Result<Vec<Entry>, Failure> {
-    let (root, rules) = (&selection.root, selection.rules.as_ref());
-    let walk = Walk {
-        root,
-        exclude: rules.map(|rules| Patterns::from_list(root, &rules.exclude)).transpose()?,
-        leave_out: rules
-            .iter()
-            .flat_map(|rules| &rules.leave_out)
-            .filter_map(|path| path.strip_prefix(root).ok())
-            .collect(),
-    };
+    let root = &selection.root;
+    let filter = selection.rules.as_ref().map(|rules| Filter::new(root, rules)).transpose()?;
+    let walk = Walk { root, filter };
     let mut entries = Vec::new();
     if selection.only.is_empty() || selection.only.iter().any(|path| path.as_os_str().is_empty()) {
-        let listing = walk.folder(CWD, root.as_os_str(), Path::new(""), None)?;
+        let listing = walk.list(CWD, root.as_os_str(), Path::new(""), Status::default(), None)?;
         entries.reserve_exact(listing.count());
         listing.flatten_into(&mut entries);
         return Ok(entries);
     }
     for path in &selection.only {
-        entries.extend(
-            path.ancestors().skip(1).filter(|parent| *parent != Path::new("")).map(|parent| folder(parent.to_owned())),
-        );
+        for parent in path.ancestors().skip(1).filter(|parent| *parent != Path::new("")) {
+            entries.push(folder_entry(parent.to_owned()));
+        }
         let absolute = root.join(path);
         let entry = walk.entry(path.clone(), stat_at(CWD, absolute.as_os_str()).at("read", &absolute)?)?;
-        if entry.kind == EntryKind::Folder {
-            walk.folder(CWD, absolute.as_os_str(), path, None)?.flatten_into(&mut entries);
+        if entry.is_folder() {
+            walk.list(CWD, absolute.as_os_str(), path, Status::default(), None)?.flatten_into(&mut entries);
         }
         entries.push(entry);
     }
-    entries.sort_by(|a, b| (&a.path, a.kind != EntryKind::Folder).cmp(&(&b.path, b.kind != EntryKind::Folder)));
+    // Where a path is both a link and the folder above another path, the folder is kept.
+    entries.sort_by(|a, b| a.path.cmp(&b.path).then(b.is_folder().cmp(&a.is_folder())));
     entries.dedup_by(|a, b| a.path == b.path);
     Ok(entries)
 }
 
-fn folder(path: PathBuf) -> Entry {
+fn folder_entry(path: PathBuf) -> Entry {
     Entry { path, kind: EntryKind::Folder, stat: Stat::default(), digest: Default::default() }
 }
 
@@ -96,81 +106,102 @@ fn stat_at(folder: BorrowedFd, name: &OsStr) -> io::Result<Stat> {
     Ok(Stat::of(&rustix::fs::statat(folder, name, AtFlags::SYMLINK_NOFOLLOW)?))
 }
 
-/// The open folder, and what it holds by name.
-fn list(parent: BorrowedFd, name: &OsStr) -> io::Result<(Dir, Vec<DirEntry>)> {
+fn open_folder(parent: BorrowedFd, name: &OsStr) -> io::Result<Dir> {
     let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
-    let mut open = Dir::new(rustix::fs::openat(parent, name, flags, Mode::empty())?)?;
-    let is_own = |item: &DirEntry| matches!(item.file_name().to_bytes(), b"." | b"..");
-    let mut items: Vec<DirEntry> =
-        open.by_ref().filter(|item| !item.as_ref().is_ok_and(is_own)).collect::<Result<_, _>>()?;
+    Ok(Dir::new(rustix::fs::openat(parent, name, flags, Mode::empty())?)?)
+}
+
+fn read_sorted(folder: &mut Dir) -> io::Result<Vec<DirEntry>> {
+    let mut items = Vec::new();
+    for item in folder {
+        let item = item?;
+        if !matches!(item.file_name().to_bytes(), b"." | b"..") {
+            items.push(item);
+        }
+    }
     items.sort_unstable_by(|a, b| name_of(a).cmp(name_of(b)));
-    Ok((open, items))
+    Ok(items)
 }
 
 impl Walk<'_> {
-    /// Names are looked up in the open `parent`, which spares the kernel the rest of each path.
-    fn folder(
+    /// Lists the folder `name` of `parent`. Names are looked up in an open folder, which is faster than by full path.
+    fn list(
         &self,
         parent: BorrowedFd,
         name: &OsStr,
         relative: &Path,
-        outer: Option<&Patterns>,
+        status: Status,
+        outer_patterns: Option<&Patterns>,
     ) -> Result<Listing, Failure> {
         let unreadable = |path: &Path, error| Failure::io("read", &self.absolute(path), error);
         if relative.as_os_str().len() > LONGEST_PATH {
             return Err(unreadable(relative, rustix::io::Errno::NAMETOOLONG.into()));
         }
-        let (open, items) = list(parent, name).map_err(|error| unreadable(relative, error))?;
-        let here = open.fd().map_err(|error| unreadable(relative, error.into()))?;
+        let mut folder = open_folder(parent, name).map_err(|error| unreadable(relative, error))?;
+        let items = read_sorted(&mut folder).map_err(|error| unreadable(relative, error))?;
+        let folder = folder.fd().map_err(|error| unreadable(relative, error.into()))?;
 
-        let is_listed = |file: &&str| self.exclude.is_some() && items.iter().any(|item| name_of(item) == *file);
-        let ignore_files: Vec<&str> = IGNORE_FILES.into_iter().filter(is_listed).collect();
-        let own = (!ignore_files.is_empty())
-            .then(|| Patterns::from_files(&self.root.join(relative), &ignore_files, outer))
-            .transpose()?;
-        let patterns = own.as_ref().or(outer);
+        let own_patterns = if status.is_ignored { None } else { self.read_patterns(relative, &items, outer_patterns)? };
+        let patterns = own_patterns.as_ref().or(outer_patterns);
 
-        let (mut entries, mut folders) = (Vec::with_capacity(items.len()), Vec::new());
+        let mut entries = Vec::with_capacity(items.len());
+        let mut to_list = Vec::new();
         for item in &items {
             let name = name_of(item);
             let mut path = PathBuf::with_capacity(relative.as_os_str().len() + 1 + name.len());
             path.extend([relative.as_os_str(), name]);
             let is_folder = match item.file_type() {
-                FileType::Unknown => stat_at(here, name).is_ok_and(|stat| stat.file_type() == FileType::Directory),
+                FileType::Unknown => stat_at(folder, name).is_ok_and(|stat| stat.file_type() == FileType::Directory),
                 known => known == FileType::Directory,
             };
-            if self.is_left_out(name, &path, is_folder, patterns) {
-                continue;
-            }
-            let entry = match (!is_folder).then(|| stat_at(here, name)) {
-                None => folder(path),
-                Some(Ok(stat)) => self.entry(path, stat)?,
-                // Gone since the listing, as an editor's temporary files soon are.
-                Some(Err(error)) if error.kind() == io::ErrorKind::NotFound => continue,
-                Some(Err(error)) => return Err(unreadable(&path, error)),
+            let item_status = match &self.filter {
+                Some(filter) => filter.status(name, &path, is_folder, status, patterns),
+                None => Some(status),
             };
-            folders.extend((entry.kind == EntryKind::Folder).then_some((name, entries.len())));
+            let Some(item_status) = item_status else { continue };
+            let entry = if is_folder {
+                folder_entry(path)
+            } else {
+                match stat_at(folder, name) {
+                    Ok(stat) => self.entry(path, stat)?,
+                    // Deleted since the listing, as an editor's temporary files often are.
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
+                    Err(error) => return Err(unreadable(&path, error)),
+                }
+            };
+            if entry.is_folder() {
+                to_list.push(Subfolder { name, position: entries.len(), status: item_status });
+            }
             entries.push(entry);
         }
-        let descend = |&(name, position): &(&OsStr, usize)| self.folder(here, name, &entries[position].path, patterns);
-        let inner = match folders.len() {
-            0 | 1 => folders.iter().map(descend).collect::<Result<_, _>>()?,
-            _ => folders.par_iter().map(descend).collect::<Result<_, _>>()?,
+
+        let list =
+            |inner: &Subfolder| self.list(folder, inner.name, &entries[inner.position].path, inner.status, patterns);
+        let subfolders = match to_list.len() {
+            0 | 1 => to_list.iter().map(list).collect::<Result<_, _>>()?,
+            _ => to_list.par_iter().map(list).collect::<Result<_, _>>()?,
         };
-        Ok(Listing { entries, inner })
+        Ok(Listing { entries, subfolders, is_only_searched: !status.is_taken() })
+    }
+
+    /// The patterns of the ignore files among `items`, if there are any.
+    fn read_patterns<'p>(
+        &self,
+        folder: &Path,
+        items: &[DirEntry],
+        outer: Option<&'p Patterns<'p>>,
+    ) -> Result<Option<Patterns<'p>>, Failure> {
+        let Some(filter) = &self.filter else { return Ok(None) };
+        let is_present = |file: &&str| items.iter().any(|item| name_of(item) == *file);
+        let files: Vec<&str> = filter.ignore_files().iter().copied().filter(is_present).collect();
+        if files.is_empty() {
+            return Ok(None);
+        }
+        Patterns::from_files(&self.root.join(folder), &files, outer).map(Some)
     }
 
     fn absolute(&self, relative: &Path) -> PathBuf {
         self.root.join(relative).components().collect()
-    }
-
-    fn is_left_out(&self, name: &OsStr, path: &Path, is_folder: bool, patterns: Option<&Patterns>) -> bool {
-        let Some(exclude) = &self.exclude else { return false };
-        ALWAYS_LEFT_OUT.iter().any(|always| name == *always)
-            || self.leave_out.iter().any(|left_out| left_out.as_os_str() == path.as_os_str())
-            || (exclude.ignores(path, is_folder))
-                .or_else(|| patterns?.ignores(&self.root.join(path), is_folder))
-                .unwrap_or(false)
     }
 
     fn entry(&self, path: PathBuf, stat: Stat) -> Result<Entry, Failure> {

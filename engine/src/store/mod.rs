@@ -99,6 +99,11 @@ impl Store {
         self.get_bytes(name).is_some()
     }
 
+    /// Whether the record's file exists. It may be damaged.
+    pub(crate) fn has_unchecked(&self, name: Digest) -> bool {
+        self.path("records", name).exists()
+    }
+
     pub(crate) fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
         let mut file = File::open(self.path("records", name)).ok()?;
         let mut bytes = vec![0; usize::try_from(self.mark_used(&file)?).ok().filter(|size| *size < 1 << 30)?];
@@ -171,7 +176,7 @@ impl Store {
 
     pub fn put_tree(&self, folder: Folder) -> Result<Tree, Failure> {
         let Folder { path, lock, temporary } = folder;
-        let tree = Scan::new(self, &Selection::all(&path))?.finish_unremembered()?;
+        let tree = Scan::new(self, &Selection::all(&path))?.finish_uncached()?;
         let target = self.path("trees", tree.digest());
         if fs::rename(&path, &target).is_err() {
             if let Some(known) = self.get_tree(tree.digest()) {

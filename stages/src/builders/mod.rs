@@ -138,7 +138,7 @@ impl Target {
 }
 
 pub(crate) fn add_files(graph: &mut Graph, id: String, context: &Arc<Context>, workspace: &Workspace) -> Handle<Built> {
-    graph.add(id, [], files::Files { context: Arc::clone(context), workspace: workspace.clone() })
+    graph.add(id, [], files::Files::new(context, workspace))
 }
 
 pub(crate) fn add_builder(

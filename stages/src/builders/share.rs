@@ -161,6 +161,14 @@ fn unpack(blob: impl Read, root: &Path, target: &Path, room: &mut u64) -> std::i
             tar::EntryType::Directory if is_folder(&path) => {}
             tar::EntryType::Directory => fs::create_dir(&path)?,
             tar::EntryType::Symlink => symlink(entry.link_name()?.unwrap_or_default(), &path)?,
+            tar::EntryType::Link => {
+                let name = entry.link_name()?.unwrap_or_default();
+                let first = target.join(name.strip_prefix(root).map_err(std::io::Error::other)?).canonicalize()?;
+                if !first.starts_with(target.canonicalize()?) {
+                    return Err(std::io::Error::other(format!("{inner:?} does not belong in it")));
+                }
+                fs::hard_link(first, &path)?;
+            }
             _ => {
                 let mut file = fs::File::create_new(&path)?;
                 std::io::copy(&mut entry, &mut file)?;

@@ -7,7 +7,7 @@ use podwright_engine::{Digest, Entry, EntryKind, Failure, Folder, Hasher, Key, L
 
 use super::cached::WorkspaceBuild;
 use super::files;
-use crate::explain::some_of;
+use crate::explain::{path_text, some_of};
 
 /// Cargo's search for a workspace stops below a folder of this name, so a cache inside a project does no harm.
 const COPY: &str = "target/package/source";
@@ -15,38 +15,34 @@ const COPY: &str = "target/package/source";
 /// Paths are absolute.
 #[derive(Clone)]
 pub(super) struct Sources {
-    home: PathBuf,
-    /// The highest folder that any of the paths passes through.
+    workspace: PathBuf,
+    /// The nearest folder above all the sources. The copy begins here.
     top: PathBuf,
     trees: Vec<(PathBuf, Arc<Tree>)>,
-    /// Files that must exist, but whose contents do not matter.
+    /// Empty files in the copy: they must exist, but their contents do not matter.
     stubs: Vec<PathBuf>,
 }
 
 impl Sources {
     /// Only the workspace's `inputs`.
     pub(super) fn of_inputs(build: &WorkspaceBuild) -> Result<Self, Failure> {
-        let home = build.workspace.path.clone();
-        let mut sources = Self { top: home.clone(), home, trees: Vec::new(), stubs: Vec::new() };
-        build.workspace.inputs.iter().try_for_each(|input| sources.add_path(build, input))?;
+        let workspace = build.workspace.path.clone();
+        let mut sources = Self { top: workspace.clone(), workspace, trees: Vec::new(), stubs: Vec::new() };
+        for input in &build.workspace.inputs {
+            sources.add_path(build, input)?;
+        }
         Ok(sources)
     }
 
-    /// The workspace's files, less the folders named in `leave_out`, and its `inputs`.
+    /// The workspace's files without the paths in `leave_out`, and its `inputs`.
     pub(super) fn of_workspace(build: &WorkspaceBuild, leave_out: &[&str]) -> Result<Self, Failure> {
         let mut sources = Self::of_inputs(build)?;
-        sources.add(build, files::workspace_selection(&build.context, &build.workspace), leave_out)?;
+        sources.add_tree(&Arc::new(files::snapshot(&build.context, &build.workspace, leave_out)?));
         Ok(sources)
     }
 
-    fn add(&mut self, build: &WorkspaceBuild, mut selection: Selection, leave_out: &[&str]) -> Result<(), Failure> {
-        let root = selection.root.clone();
-        selection
-            .rules
-            .iter_mut()
-            .for_each(|rules| rules.leave_out.extend(leave_out.iter().map(|name| root.join(name))));
-        self.reach(&root);
-        self.trees.push((root, Arc::new(Tree::scan(&build.context.store, &selection)?)));
+    fn add_selection(&mut self, build: &WorkspaceBuild, selection: &Selection) -> Result<(), Failure> {
+        self.add_tree(&Arc::new(Tree::scan(&build.context.store, selection)?));
         Ok(())
     }
 
@@ -56,30 +52,36 @@ impl Sources {
         folder: &Path,
         leave_out: &[&str],
     ) -> Result<(), Failure> {
-        self.add(build, files::selection(&build.context, folder), leave_out)
+        let mut selection = files::selection(&build.context, folder);
+        if let Some(rules) = &mut selection.rules {
+            rules.leave_out.extend(leave_out.iter().map(|name| folder.join(name)));
+        }
+        self.add_selection(build, &selection)
     }
 
-    /// Adds a file or folder if it exists, even if it is ignored; for a link, also what it leads to.
+    /// Adds a file or folder if it exists, even if it is ignored. For a link it also adds the target.
     pub(super) fn add_path(&mut self, build: &WorkspaceBuild, path: &Path) -> Result<(), Failure> {
-        let (Some(folder), true) = (path.parent(), path.exists()) else { return Ok(()) };
+        let Some(folder) = path.parent().filter(|_| path.exists()) else { return Ok(()) };
         if path.is_dir() {
             return self.add_folder(build, path, &[]);
         }
         if !self.has(path) {
-            self.add(build, Selection::file(path), &[])?;
+            self.add_selection(build, &Selection::file(path))?;
         }
-        match path.read_link() {
-            Ok(target) if target.is_relative() => {
-                let target = self.join(folder, &target);
-                if self.has(&target) { Ok(()) } else { self.add_path(build, &target) }
+        if let Ok(target) = path.read_link()
+            && target.is_relative()
+        {
+            let target = self.join(folder, &target);
+            if !self.has(&target) {
+                self.add_path(build, &target)?;
             }
-            _ => Ok(()),
         }
+        Ok(())
     }
 
     /// Adds a folder that has been scanned already.
     pub(super) fn add_tree(&mut self, tree: &Arc<Tree>) {
-        self.reach(tree.root());
+        self.raise_top_to_cover(tree.root());
         self.trees.push((tree.root().to_owned(), Arc::clone(tree)));
     }
 
@@ -88,7 +90,7 @@ impl Sources {
     }
 
     pub(super) fn add_stub(&mut self, path: PathBuf) {
-        self.reach(path.parent().unwrap_or(&path));
+        self.raise_top_to_cover(path.parent().unwrap_or(&path));
         self.stubs.push(path);
     }
 
@@ -96,7 +98,7 @@ impl Sources {
         self.find(path).is_some()
     }
 
-    /// Works out `..`, and makes sure that the copy has the folders passed on the way.
+    /// Joins and resolves `..`. The copy will reach as high as the path does on its way.
     pub(super) fn join(&mut self, folder: &Path, relative: &Path) -> PathBuf {
         let mut path = folder.to_owned();
         for part in relative.components() {
@@ -105,35 +107,47 @@ impl Sources {
                 Component::CurDir => {}
                 other => path.push(other),
             }
-            self.reach(&path);
+            self.raise_top_to_cover(&path);
         }
         path
     }
 
-    fn reach(&mut self, path: &Path) {
-        while !path.starts_with(&self.top) && self.top.pop() {}
+    fn raise_top_to_cover(&mut self, path: &Path) {
+        while !path.starts_with(&self.top) {
+            if !self.top.pop() {
+                break;
+            }
+        }
     }
 
     fn below_top<'a>(&self, path: &'a Path) -> &'a Path {
         path.strip_prefix(&self.top).unwrap_or(path)
     }
 
-    /// As seen from the workspace, so that it is the same in every checkout.
+    /// The path relative to the workspace, so that it is the same in every checkout.
     pub(super) fn label(&self, path: &Path) -> PathBuf {
-        let shared = self.home.iter().zip(path).take_while(|(own, other)| own == other).count();
-        self.home.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
+        let shared = self.workspace.iter().zip(path).take_while(|(own, other)| own == other).count();
+        self.workspace.iter().skip(shared).map(|_| "..".as_ref()).chain(path.iter().skip(shared)).collect()
     }
 
-    /// Returns a name for a work folder, which differs whenever anything but a file's contents does.
+    /// Adds the files to the key. Returns a name for a work folder, which changes with the key's settings so far, and
+    /// not with the files.
     pub(super) fn add_to(&self, key: &mut Key) -> Digest {
-        key.add("the workspace's place among its inputs", self.below_top(&self.home).as_os_str().as_encoded_bytes());
-        let name =
-            Hasher::default().field(key.settings_digest().0).field(self.home.as_os_str().as_encoded_bytes()).finish();
+        key.add(
+            "the workspace's place among its inputs",
+            self.below_top(&self.workspace).as_os_str().as_encoded_bytes(),
+        );
+        let name = Hasher::default()
+            .field(key.settings_digest().0)
+            .field(self.workspace.as_os_str().as_encoded_bytes())
+            .finish();
         key.add_list(
             "the files of neighbouring packages",
             self.stubs.iter().map(|stub| self.label(stub).into_os_string().into_encoded_bytes()),
         );
-        self.trees.iter().for_each(|(root, tree)| key.add_tree(&self.label(root), tree));
+        for (root, tree) in &self.trees {
+            key.add_tree(&self.label(root), tree);
+        }
         name
     }
 
@@ -153,14 +167,16 @@ impl Sources {
     }
 
     fn copy_into(&self, build: &WorkspaceBuild, work: &Path) -> Result<PathBuf, Failure> {
-        let (mut layout, mut outward) = (Layout::default(), Vec::new());
+        let mut layout = Layout::default();
+        let mut outward = Vec::new();
         for (root, tree) in &self.trees {
             let prefix = self.below_top(root);
-            layout.add_some(prefix, tree, |entry| {
-                let stays =
-                    !matches!(&entry.kind, EntryKind::Link(target) if leaves(&prefix.join(&entry.path), target));
-                outward.extend((!stays).then(|| self.label(&root.join(&entry.path)).display().to_string()));
-                stays
+            layout.add_some(prefix, tree, |entry| match &entry.kind {
+                EntryKind::Link(target) if leads_outside(&prefix.join(&entry.path), target) => {
+                    outward.push(path_text(&self.label(&root.join(&entry.path))));
+                    false
+                }
+                _ => true,
             });
         }
         if !outward.is_empty() {
@@ -171,20 +187,38 @@ impl Sources {
                 some_of(&outward)
             ));
         }
-        self.stubs.iter().for_each(|stub| layout.add_empty(self.below_top(stub)));
+        for stub in &self.stubs {
+            layout.add_empty(self.below_top(stub));
+        }
         let copy = work.join(COPY);
         layout.write(&build.context.store, &copy)?;
-        Ok(copy.join(self.below_top(&self.home)).components().collect())
+        Ok(copy.join(self.below_top(&self.workspace)).components().collect())
     }
 }
 
-/// Whether a link at this relative path leads above where the path begins.
-fn leaves(link: &Path, target: &Path) -> bool {
-    let step = |depth: usize, part: Component| match part {
-        Component::Normal(_) => Some(depth + 1),
-        Component::CurDir => Some(depth),
-        Component::ParentDir => depth.checked_sub(1),
-        _ => None,
-    };
-    target.components().try_fold(link.iter().count() - 1, step).is_none()
+/// Whether a link leads out of the folder that its own path is relative to.
+fn leads_outside(link: &Path, target: &Path) -> bool {
+    let mut depth = link.iter().count() - 1;
+    for part in target.components() {
+        match part {
+            Component::Normal(_) => depth += 1,
+            Component::CurDir => {}
+            Component::ParentDir if depth > 0 => depth -= 1,
+            _ => return true,
+        }
+    }
+    false
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_leads_outside_if_it_is_absolute_or_ever_climbs_above_the_top() {
+        for (target, expected) in [("b", false), ("../b", false), ("../../b", true), ("../../a/b", true), ("/b", true)]
+        {
+            assert_eq!(leads_outside(Path::new("a/link"), Path::new(target)), expected, "{target}");
+        }
+    }
 }

@@ -1,10 +1,14 @@
 //! From a base and built workspaces to an image, in a registry or a folder.
 
 mod checks;
+mod duplicates;
 mod export;
+mod file_warnings;
 mod grouping;
 mod layer;
+mod links;
 mod pack;
+mod packer;
 mod patch;
 mod placement;
 mod progress;
@@ -14,11 +18,12 @@ mod upload;
 
 pub(crate) use export::Exporter;
 pub(crate) use layer::REVISION as LAYER_REVISION;
-pub(crate) use pack::{Packer, Recipe, pack_scan};
+pub(crate) use pack::{Recipe, pack_scan};
+pub(crate) use packer::Packer;
 pub(crate) use patch::{Patch, Patched};
 pub(crate) use placement::{Placement, refuse_conflicts};
 pub(crate) use progress::with_progress;
 pub(crate) use push::Push;
 pub(crate) use upload::{Blobs, Uploader, content_tag};
 
-pub(crate) use crate::blobs::{blob_name, blocking_reader};
+pub(crate) use crate::blobs::blocking_reader;

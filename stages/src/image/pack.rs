@@ -1,9 +1,8 @@
 //! Makes layers. A layer's digest is remembered by what is in it, and its bytes are made again whenever they are gone.
 
-use std::collections::HashMap;
 use std::fs::File;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use podwright_engine::{At, Digest, Failure, Scan, Tree, blocking};
@@ -11,30 +10,30 @@ use podwright_oci::{Blocks, Earlier, Layer};
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
-use super::blob_name;
+use super::duplicates;
 use super::grouping::{self, Bucket};
-use super::layer::Job;
+use super::layer::{LayerSource, WrittenLayer};
 use super::placement::Placement;
+use crate::blobs::blob_name;
 use crate::builders::{Destination, Piece};
 use crate::context::Context;
-use crate::explain::some_of;
+use crate::unusable_files::warning;
 
-/// Layers that are read at once. Compression has all cores in any case.
+/// How many layers are written at once. Compression uses all cores in any case.
 const MOST_WRITERS: usize = 8;
-
-#[derive(Default)]
-pub(crate) struct Packer {
-    /// Held while packing, so that images which share layers make them once.
-    turn: Mutex<()>,
-    /// The blobs that this process wrote, which need no checking.
-    written: Mutex<HashMap<podwright_oci::Digest, Arc<File>>>,
-}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Packed {
     pub layer: Layer,
-    /// Warnings of what is in it.
+    /// Warnings about its files.
     pub(super) warnings: Vec<String>,
+}
+
+/// The layer that was last written for a bucket.
+#[derive(Serialize, Deserialize)]
+struct LastVersion {
+    blob: Digest,
+    blocks: Blocks,
 }
 
 /// How to make one layer.
@@ -49,18 +48,21 @@ pub(crate) struct Recipe {
 
 impl Recipe {
     pub(crate) fn for_piece(piece: &Piece, placement: &Arc<Placement>, coarseness: u32) -> Vec<Self> {
-        let recipe = |(bucket, members): (Bucket, Vec<usize>)| Self {
-            bucket,
-            workspace: piece.to.workspace.clone(),
-            tree: Arc::clone(&piece.tree),
-            members: members.into(),
-            placement: Arc::clone(placement),
-        };
-        grouping::group(piece.tree.entries(), piece.are_packages, coarseness).into_iter().map(recipe).collect()
+        let mut recipes = Vec::new();
+        for (bucket, members) in grouping::group(piece.tree.entries(), piece.are_packages, coarseness) {
+            recipes.push(Self {
+                bucket,
+                workspace: piece.to.workspace.clone(),
+                tree: Arc::clone(&piece.tree),
+                members: members.into(),
+                placement: Arc::clone(placement),
+            });
+        }
+        recipes
     }
 
-    fn job(&self) -> Job<'_> {
-        Job {
+    fn source(&self) -> LayerSource<'_> {
+        LayerSource {
             bucket: self.bucket,
             workspace: &self.workspace,
             root: self.tree.root(),
@@ -70,22 +72,25 @@ impl Recipe {
         }
     }
 
-    /// The layers, made where they are not remembered.
+    /// One layer for each recipe. Only those that the store does not remember are written.
     pub(crate) async fn pack(context: &Arc<Context>, recipes: &[Recipe]) -> Result<Vec<Packed>, Failure> {
         let (context, recipes) = (Arc::clone(context), recipes.to_vec());
         blocking(move || {
-            let jobs: Vec<(Job, Digest)> =
-                recipes.par_iter().map(|recipe| (recipe.job(), recipe.job().name())).collect();
-            let mut known: Vec<Option<Packed>> = jobs.iter().map(|(_, name)| context.store.get(*name)).collect();
-            if known.iter().any(Option::is_none) {
-                let _turn = context.packer.turn.lock();
-                let missing: Vec<_> = jobs.iter().zip(&mut known).filter(|(_, known)| known.is_none()).collect();
-                side_by_side(missing, |((job, name), known)| {
-                    *known = Some(context.store.get(*name).map_or_else(|| make(&context, job), Ok)?);
+            let keys: Vec<Digest> = recipes.par_iter().map(|recipe| recipe.source().cache_key()).collect();
+            let mut layers: Vec<Option<Packed>> = keys.iter().map(|key| context.store.get(*key)).collect();
+            let missing: Vec<_> = layers.iter_mut().enumerate().filter(|(_, layer)| layer.is_none()).collect();
+            if !missing.is_empty() {
+                let _turn = context.packer.wait_for_turn();
+                in_parallel(missing, |(index, layer)| {
+                    // Another image may have written the layer during the wait.
+                    *layer = match context.store.get(keys[index]) {
+                        Some(packed) => Some(packed),
+                        None => Some(write_layer(&context, &recipes[index].source())?),
+                    };
                     Ok(())
                 })?;
             }
-            Ok(known.into_iter().flatten().collect())
+            Ok(layers.into_iter().flatten().collect())
         })
         .await
     }
@@ -98,14 +103,16 @@ impl Recipe {
     ) -> Result<Arc<File>, Failure> {
         let (context, recipe) = (Arc::clone(context), self.clone());
         blocking(move || {
-            let written = || context.packer.written.lock().get(&digest).cloned();
-            if let Some(file) = written().or_else(|| context.store.get_blob(blob_name(digest)).map(Arc::new)) {
+            if let Some(file) = context.packer.written(digest) {
                 return Ok(file);
             }
-            make(&context, &recipe.job())?;
-            written().ok_or_else(|| {
+            if let Some(file) = context.store.get_blob(blob_name(digest)) {
+                return Ok(Arc::new(file));
+            }
+            write_layer(&context, &recipe.source())?;
+            context.packer.written(digest).ok_or_else(|| {
                 Failure::new(
-                    "a layer came out differently than the cache remembers",
+                    format!("a layer of workspace {:?} no longer has the digest {digest}", recipe.workspace),
                     "run `podwright gc --all`, and report this",
                 )
             })
@@ -114,58 +121,69 @@ impl Recipe {
     }
 }
 
-/// Packs a folder that has never been seen while hashing it, so that each file is read once.
+/// Packs files that are not hashed yet, and hashes them on the way.
 pub(crate) fn pack_scan(context: &Arc<Context>, scan: &Scan, root: &Path, to: &Destination) -> Result<(), Failure> {
     let (placement, entries) = (&Placement::plain(to), scan.entries());
-    let _turn = context.packer.turn.lock();
-    side_by_side(grouping::group(entries, false, 0).into_iter().collect(), |(bucket, members)| {
-        make(context, &Job { bucket, workspace: &to.workspace, root, entries, members: &members, placement }).map(drop)
+    duplicates::hash_candidates(entries, root)?;
+    let _turn = context.packer.wait_for_turn();
+    in_parallel(grouping::group(entries, false, 0).into_iter().collect(), |(bucket, members)| {
+        let source = LayerSource { bucket, workspace: &to.workspace, root, entries, members: &members, placement };
+        write_layer(context, &source).map(drop)
     })
 }
 
-/// On threads of their own, since each waits for the compression that runs on rayon's.
-fn side_by_side<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<(), Failure> + Sync) -> Result<(), Failure> {
-    // More than the cores, since each also waits for the disk.
-    let count = (std::thread::available_parallelism().map_or(1, usize::from) + 2).min(MOST_WRITERS).min(items.len());
-    let (queue, failure, runtime) =
-        (Mutex::new(items.into_iter()), Mutex::new(None), tokio::runtime::Handle::current());
-    let next = || queue.lock().next().filter(|_| failure.lock().is_none());
+/// Stops at the first failure. It has threads of its own, since each waits for the compression that runs on rayon's.
+fn in_parallel<T: Send>(items: Vec<T>, work: impl Fn(T) -> Result<(), Failure> + Sync) -> Result<(), Failure> {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // More threads than cores, since each also waits for the disk.
+    let threads = (cores + 2).min(MOST_WRITERS).min(items.len());
+    let queue = Mutex::new(items.into_iter());
+    let first_failure = OnceLock::new();
+    let runtime = tokio::runtime::Handle::current();
     let worker = || {
         let _runtime = runtime.enter();
-        std::iter::from_fn(next)
-            .filter_map(|item| work(item).err())
-            .for_each(|error| _ = failure.lock().get_or_insert(error));
+        while first_failure.get().is_none() {
+            let Some(item) = queue.lock().next() else { break };
+            if let Err(failure) = work(item) {
+                _ = first_failure.set(failure);
+            }
+        }
     };
     std::thread::scope(|scope| {
-        (1..count).for_each(|_| _ = scope.spawn(worker));
+        for _ in 1..threads {
+            scope.spawn(worker);
+        }
         worker();
     });
-    failure.lock().take().map_or(Ok(()), Err)
+    first_failure.into_inner().map_or(Ok(()), Err)
 }
 
-/// Writes the layer, and starts its upload.
-fn make(context: &Arc<Context>, job: &Job) -> Result<Packed, Failure> {
-    let (draft, lineage) = (context.store.new_file()?, job.lineage(&context.scope()));
-    let last: Option<(Digest, Blocks)> = lineage.and_then(|name| context.store.get(name));
-    let earlier = last.and_then(|(blob, blocks)| Some(Earlier::new(context.store.get_blob(blob)?, &blocks)));
-    let (layer, blocks, secrets) = job.write(draft.as_file(), draft.path(), earlier)?;
-    let warning = format!(
-        "workspace {:?} ships what looks like a secret: {}; leave it out with `exclude`",
-        job.workspace,
-        some_of(&secrets)
-    );
-    let packed = Packed { layer, warnings: if secrets.is_empty() { Vec::new() } else { vec![warning] } };
-    packed.warnings.iter().for_each(|warning| context.warn(warning.clone()));
+/// Writes the layer, stores it, and starts its upload.
+fn write_layer(context: &Arc<Context>, source: &LayerSource) -> Result<Packed, Failure> {
+    let store = &context.store;
+    let last_version_key = source.last_version_key(&context.scope());
+    let last_version: Option<LastVersion> = last_version_key.and_then(|key| store.get(key));
+    let earlier = last_version.and_then(|last| Some(Earlier::new(store.get_blob(last.blob)?, &last.blocks)));
+    let draft = store.new_file()?;
+    let WrittenLayer { layer, blocks, secrets } = source.write(draft.as_file(), draft.path(), earlier)?;
 
     let file = Arc::new(draft.as_file().try_clone().at("open", draft.path())?);
-    context.packer.written.lock().insert(layer.digest, Arc::clone(&file));
-    // What is warned of waits for the push, which leaves the user the longest time to stop it.
-    if let Some(uploader) = &context.uploader
-        && packed.warnings.is_empty()
-    {
-        uploader.upload_early(layer, job.workspace, file);
+    context.packer.add_written(layer.digest, Arc::clone(&file));
+    let secrets_warning =
+        warning(source.workspace, "what looks like a secret", &secrets, "leave it out with `exclude`");
+    if let Some(warning) = &secrets_warning {
+        // This layer waits for the push stage, which gives the user more time to interrupt.
+        context.warn(warning.clone());
+    } else if let Some(uploader) = &context.uploader {
+        uploader.upload_early(layer, source.workspace, file);
     }
-    context.store.put_blob(draft, blob_name(layer.digest))?;
-    lineage.map_or(Ok(()), |name| context.store.put(name, &(blob_name(layer.digest), blocks)))?;
-    context.store.put(job.name(), &packed).map(|()| packed)
+
+    let blob = blob_name(layer.digest);
+    store.put_blob(draft, blob)?;
+    if let Some(key) = last_version_key {
+        store.put(key, &LastVersion { blob, blocks })?;
+    }
+    let packed = Packed { layer, warnings: secrets_warning.into_iter().collect() };
+    store.put(source.cache_key(), &packed)?;
+    Ok(packed)
 }

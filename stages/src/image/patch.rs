@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::sync::Arc;
 
-use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey};
+use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey, blocking};
 use podwright_oci::{Additions, BlobStream, Descriptor, Image, MOST_LAYERS, Repository, file_stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
@@ -12,12 +12,13 @@ use tokio::sync::OnceCell;
 use super::grouping::COARSEST;
 use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
-use super::{Blobs, checks, layer};
+use super::{Blobs, checks, file_warnings, layer};
 use crate::base::Base;
 use crate::builders::{Built, Piece, search_paths};
 use crate::context::Context;
 use crate::explain::Explain;
 
+/// Begins the history line of each layer that Podwright adds.
 const HISTORY_MARK: &str = "podwright: ";
 
 pub(crate) struct Patch {
@@ -27,13 +28,13 @@ pub(crate) struct Patch {
 }
 
 #[derive(Clone)]
-pub(crate) struct Ingredients {
+pub(crate) struct PatchInputs {
     base: Arc<Base>,
     builds: Vec<Arc<Built>>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Record {
+pub(crate) struct PatchRecord {
     image: Image,
     warnings: Vec<String>,
 }
@@ -41,60 +42,67 @@ pub(crate) struct Record {
 pub(crate) struct Patched {
     pub image: Image,
     context: Arc<Context>,
-    ingredients: Ingredients,
+    inputs: PatchInputs,
     /// One for each added layer. Worked out only when someone needs a layer's bytes.
     recipes: OnceCell<Vec<Recipe>>,
 }
 
-impl Ingredients {
+impl PatchInputs {
     fn pieces(&self) -> impl Iterator<Item = &Piece> {
         self.builds.iter().flat_map(|built| &built.pieces)
     }
 
     async fn placements(&self, context: &Context) -> Result<Vec<Arc<Placement>>, Failure> {
-        // Folders that only Podwright and Nix make are taken to be new, unless the base shows signs of them.
         let config = String::from_utf8_lossy(self.base.image.config().1);
-        let is_new = |piece: &Piece| {
-            let is_unknown = |top: &str| !mentions(&config, top) && !config.contains(&format!("\"{HISTORY_MARK}"));
-            ["/ws", "/nix"].into_iter().any(|top| piece.to.dest.starts_with(&format!("{top}/")) && is_unknown(top))
-        };
         let mut placements = Vec::new();
         for piece in self.pieces() {
-            let contents = if is_new(piece) { None } else { Some(self.base.contents(context).await?) };
-            placements.push(
-                contents
-                    .map_or_else(|| Ok(Placement::plain(&piece.to)), |contents| Placement::on_base(piece, &contents))?,
-            );
+            if is_new_folder(&piece.to.dest, &config) {
+                placements.push(Placement::plain(&piece.to));
+            } else {
+                placements.push(Placement::on_base(piece, &*self.base.contents(context).await?)?);
+            }
         }
-        let homes: Vec<_> = placements.iter().map(|placement| (placement.home().to_owned(), placement.owner)).collect();
-        placements
-            .iter_mut()
-            .for_each(|placement| homes.iter().for_each(|(home, owner)| placement.nest_in(home, *owner)));
+        Placement::keep_outer_owners(&mut placements);
         Ok(placements.into_iter().map(Arc::new).collect())
     }
 
-    /// The finest split that a runtime can still run.
+    /// The finest split into layers that stays within the runtimes' limit.
     fn recipes(&self, placements: &[Arc<Placement>]) -> Result<Vec<Recipe>, Failure> {
-        let used = self.base.image.layers().len();
-        let split = |coarseness| {
-            self.pieces()
-                .zip(placements)
-                .flat_map(|(piece, placement)| Recipe::for_piece(piece, placement, coarseness))
-                .collect::<Vec<_>>()
-        };
-        let mut recipes = (0..=COARSEST)
-            .map(split)
-            .find(|recipes| recipes.is_empty() || used + recipes.len() <= MOST_LAYERS)
-            .ok_or_else(|| {
-                let message = format!(
-                    "base {} has {used} layers, so this image would pass the {MOST_LAYERS} that runtimes take",
-                    self.base.name
-                );
-                Failure::new(message, "flatten the base, for example with `crane flatten`")
-            })?;
-        recipes.sort_by_key(|recipe| recipe.bucket.0);
-        Ok(recipes)
+        let base_layers = self.base.image.layers().len();
+        for coarseness in 0..=COARSEST {
+            let mut recipes = Vec::new();
+            for (piece, placement) in self.pieces().zip(placements) {
+                recipes.extend(Recipe::for_piece(piece, placement, coarseness));
+            }
+            if recipes.is_empty() || base_layers + recipes.len() <= MOST_LAYERS {
+                recipes.sort_by_key(|recipe| recipe.bucket.tier);
+                return Ok(recipes);
+            }
+        }
+        let message = format!(
+            "base {} has {base_layers} layers, so this image would have more than the {MOST_LAYERS} that runtimes allow",
+            self.base.name
+        );
+        Err(Failure::new(message, "flatten the base, for example with `crane flatten`"))
     }
+
+    /// The warnings that take reading the pieces' files.
+    async fn content_warnings(&self, context: &Arc<Context>) -> Result<Vec<String>, Failure> {
+        let (inputs, context) = (self.clone(), Arc::clone(context));
+        blocking(move || {
+            let check = |piece| file_warnings::from_contents(&context, &inputs.base.image, piece);
+            Ok(inputs.pieces().flat_map(check).collect())
+        })
+        .await
+    }
+}
+
+/// Whether `dest` is taken to be absent from a base with this configuration, which saves reading the base's layers.
+/// Only Podwright makes /ws and only Nix makes /nix, so a base that has them shows signs of it.
+fn is_new_folder(dest: &str, config: &str) -> bool {
+    let was_patched = config.contains(&format!("\"{HISTORY_MARK}"));
+    !was_patched
+        && ["/ws", "/nix"].into_iter().any(|top| dest.starts_with(&format!("{top}/")) && !mentions(config, top))
 }
 
 /// Whether a configuration names the top-level folder: in its history, variables, volumes or working directory.
@@ -108,7 +116,7 @@ fn mentions(config: &str, folder: &str) -> bool {
 
 impl Patched {
     pub(crate) fn base(&self) -> &Base {
-        &self.ingredients.base
+        &self.inputs.base
     }
 
     /// Where the image can be pulled from as it is.
@@ -118,9 +126,8 @@ impl Patched {
 
     async fn recipe(&self, position: usize) -> Result<Option<&Recipe>, Failure> {
         let Some(own) = position.checked_sub(self.base().image.layers().len()) else { return Ok(None) };
-        let recipes = self
-            .recipes
-            .get_or_try_init(async || self.ingredients.recipes(&self.ingredients.placements(&self.context).await?));
+        let recipes =
+            self.recipes.get_or_try_init(async || self.inputs.recipes(&self.inputs.placements(&self.context).await?));
         Ok(recipes.await?.get(own))
     }
 
@@ -147,88 +154,104 @@ impl Blobs for Patched {
 }
 
 impl Patch {
-    async fn finish(
-        &self,
-        ingredients: Ingredients,
-        record: &Record,
-        recipes: Option<Vec<Recipe>>,
-    ) -> Result<Patched, Failure> {
-        record.warnings.iter().for_each(|warning| self.context.warn(warning.clone()));
-        let patched = Patched {
-            image: record.image.clone(),
-            context: Arc::clone(&self.context),
-            ingredients,
-            recipes: OnceCell::new_with(recipes),
-        };
-        if let Some(exporter) = &self.context.exporter {
-            exporter.export(&self.context.request.workflow.name, &patched.image, &patched).await?;
+    /// `recipes` are given where they are known already.
+    fn output(&self, inputs: PatchInputs, record: &PatchRecord, recipes: Option<Vec<Recipe>>) -> Patched {
+        let (base, pieces) = (&inputs.base, inputs.pieces().collect::<Vec<_>>());
+        let more = file_warnings::from_settings(&self.context, &base.name, &base.image, &pieces);
+        for warning in record.warnings.iter().cloned().chain(more) {
+            self.context.warn(warning);
         }
-        Ok(patched)
+        let context = Arc::clone(&self.context);
+        Patched { image: record.image.clone(), context, inputs, recipes: OnceCell::new_with(recipes) }
+    }
+
+    async fn export(&self, patched: &Patched) -> Result<(), Failure> {
+        match &self.context.exporter {
+            Some(exporter) => exporter.export(&self.context.request.workflow.name, &patched.image, patched).await,
+            None => Ok(()),
+        }
     }
 }
 
 impl Stage for Patch {
-    type Facts = Ingredients;
-    type Record = Record;
+    type Facts = PatchInputs;
+    type Record = PatchRecord;
     type Output = Patched;
     const KIND: &'static str = "patch";
     const REVISION: u32 = 1 + layer::REVISION;
 
-    async fn observe(&self, key: &mut Key) -> Result<Ingredients, Failure> {
-        let ingredients = Ingredients {
-            base: self.base.get()?,
-            builds: self.builds.iter().map(Handle::get).collect::<Result<_, _>>()?,
-        };
-        key.add("the base", ingredients.base.image.digest().0);
+    async fn observe(&self, key: &mut Key) -> Result<PatchInputs, Failure> {
+        let builds = self.builds.iter().map(Handle::get).collect::<Result<_, _>>()?;
+        let inputs = PatchInputs { base: self.base.get()?, builds };
+        key.add("the base", inputs.base.image.digest().0);
         let mut by_workspace: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-        ingredients
-            .pieces()
-            .for_each(|piece| by_workspace.entry(&piece.to.workspace).or_default().push(piece.identity()));
-        by_workspace.into_iter().for_each(|(name, pieces)| key.add_list(format!("workspace {name}"), pieces));
-        key.add_list("the list of workspaces", ingredients.pieces().map(|piece| &piece.to.workspace));
-        key.add("the search paths", format!("{:?}", search_paths(&ingredients.builds)));
-        Ok(ingredients)
+        for piece in inputs.pieces() {
+            by_workspace.entry(&piece.to.workspace).or_default().push(piece.identity());
+        }
+        for (name, pieces) in by_workspace {
+            key.add_list(format!("workspace {name}"), pieces);
+        }
+        key.add_list("the list of workspaces", inputs.pieces().map(|piece| &piece.to.workspace));
+        for (variable, folders) in search_paths(&inputs.builds) {
+            key.add_list(format!("the image's {variable}"), folders);
+        }
+        Ok(inputs)
     }
 
     async fn lookup(
         &self,
         _: StageKey,
-        ingredients: &mut Ingredients,
-        record: Option<Record>,
+        inputs: &mut PatchInputs,
+        record: Option<PatchRecord>,
     ) -> Result<Lookup<Patched>, Failure> {
-        match record {
-            Some(record) => self.finish(ingredients.clone(), &record, None).await.map(Lookup::Hit),
-            None => Ok(Lookup::Miss),
-        }
+        Ok(record.map_or(Lookup::Miss, |record| Lookup::Hit(self.output(inputs.clone(), &record, None))))
     }
 
-    async fn after_hit(&self, _: StageKey, ingredients: Ingredients, _: &Patched) -> Result<(), Failure> {
-        ingredients.base.share_contents(&self.context).await;
-        Ok(())
+    async fn after_hit(&self, _: StageKey, inputs: PatchInputs, patched: &Patched) -> Result<(), Failure> {
+        inputs.base.share_contents(&self.context).await;
+        self.export(patched).await
     }
 
-    async fn run(&self, _: StageKey, ingredients: Ingredients) -> Result<Produced<Patched, Record>, Failure> {
-        let placements = ingredients.placements(&self.context).await?;
-        let placed: Vec<(&Piece, &Placement)> = ingredients.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
+    async fn run(&self, _: StageKey, inputs: PatchInputs) -> Result<Produced<Patched, PatchRecord>, Failure> {
+        let placements = inputs.placements(&self.context).await?;
+        let placed: Vec<(&Piece, &Placement)> = inputs.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
         refuse_conflicts(&placed)?;
-        let checks::Findings { mut warnings, is_complete: is_checked } =
-            checks::check(&self.context, &ingredients.base, &placed).await?;
-        ingredients.base.share_contents(&self.context).await;
-        let recipes = ingredients.recipes(&placements)?;
+        let checks::Findings { mut warnings, is_complete } =
+            checks::check(&self.context, &inputs.base, &placed).await?;
+        inputs.base.share_contents(&self.context).await;
+        let recipes = inputs.recipes(&placements)?;
         let packed = Recipe::pack(&self.context, &recipes).await?;
-        warnings.extend(packed.iter().flat_map(|packed| packed.warnings.clone()));
-        let additions = Additions {
-            layers: packed
-                .iter()
-                .zip(&recipes)
-                .map(|(packed, recipe)| (packed.layer, format!("{HISTORY_MARK}{}", recipe.workspace)))
-                .collect(),
-            search_paths: search_paths(&ingredients.builds),
-            ..Additions::default()
-        };
-        let record = Record { image: ingredients.base.image.patch(&additions).explained()?, warnings };
-        let patched = self.finish(ingredients, &record, Some(recipes)).await?;
+        // After packing, so that the new layers upload in the meantime.
+        warnings.extend(inputs.content_warnings(&self.context).await?);
+
+        let mut additions = Additions { search_paths: search_paths(&inputs.builds), ..Additions::default() };
+        for (packed, recipe) in packed.into_iter().zip(&recipes) {
+            additions.layers.push((packed.layer, format!("{HISTORY_MARK}{}", recipe.workspace)));
+            warnings.extend(packed.warnings);
+        }
+        let record = PatchRecord { image: inputs.base.image.patch(&additions).explained()?, warnings };
+        let patched = self.output(inputs, &record, Some(recipes));
+        self.export(&patched).await?;
         // With a higher limit, the next run may be able to make the checks that this one could not.
-        Ok(Produced::new(patched, is_checked.then_some(record)))
+        Ok(Produced::new(patched, is_complete.then_some(record)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_folder_is_new_unless_the_base_shows_signs_of_it() {
+        for (dest, config, expected) in [
+            ("/ws/code", r#"{"WorkingDir":"/workspace"}"#, true),
+            ("/ws/code", r#"{"Env":["A=/opt/ws","B=/wsgi"]}"#, true),
+            ("/ws/code", r#"{"WorkingDir":"/ws"}"#, false),
+            ("/ws/code", r#"{"history":[{"created_by":"podwright: code"}]}"#, false),
+            ("/nix/store", r#"{"Env":["PATH=/nix/var/bin"]}"#, false),
+            ("/opt/code", "{}", false),
+        ] {
+            assert_eq!(is_new_folder(dest, config), expected, "{dest} on {config}");
+        }
     }
 }

@@ -49,7 +49,7 @@ fn documents(text: &str) {
         ..Additions::default()
     };
     let patched = image.patch(&additions).expect("an image that was read can be patched");
-    let config: serde_json::Value = serde_json::from_slice(patched.config().1).unwrap();
+    let config: serde_json::Value = serde_json::from_slice(patched.config()).unwrap();
     let paired = config["history"].as_array().unwrap().iter().filter(|entry| entry["empty_layer"] != true);
     assert_eq!(paired.count(), image.layers().len() + 1);
     assert!(patched.program_path().starts_with("/ws/bin"));

@@ -70,13 +70,19 @@ pub(crate) struct Hashing<W> {
     size: u64,
 }
 
+pub(crate) struct Hashed<W> {
+    pub inner: W,
+    pub digest: Digest,
+    pub size: u64,
+}
+
 impl<W> Hashing<W> {
     pub(crate) fn new(inner: W) -> Self {
         Self { inner, hasher: Sha256::new(), size: 0 }
     }
 
-    pub(crate) fn finish(self) -> (W, Digest, u64) {
-        (self.inner, Digest(self.hasher.finalize().into()), self.size)
+    pub(crate) fn finish(self) -> Hashed<W> {
+        Hashed { inner: self.inner, digest: Digest(self.hasher.finalize().into()), size: self.size }
     }
 }
 

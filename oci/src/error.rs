@@ -8,26 +8,40 @@ use std::time::Duration;
 pub struct Error {
     pub message: String,
     pub hint: String,
+    pub(crate) kind: ErrorKind,
     pub(crate) retry: Retry,
+}
+
+/// The causes that some caller can do something about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum ErrorKind {
+    LoginRefused,
+    /// The registry does not have a blob, such as one that a manifest names.
+    MissingBlob,
+    Other,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Retry {
     Never,
-    /// The fault seldom heals, or each try is slow.
-    Briefly,
-    Patiently,
+    /// The fault is seldom temporary, or each try is slow.
+    FewTimes,
+    ManyTimes,
+    /// The registry has said how long to wait.
     After(Duration),
 }
 
 impl Error {
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: hint.into(), retry: Retry::Never }
+        Self { message: message.into(), hint: hint.into(), kind: ErrorKind::Other, retry: Retry::Never }
     }
 
-    /// Goes by the registry's code, `BLOB_UNKNOWN` or `MANIFEST_BLOB_UNKNOWN`, which the message quotes.
     pub fn is_about_a_missing_blob(&self) -> bool {
-        self.message.contains("BLOB_UNKNOWN")
+        self.kind == ErrorKind::MissingBlob
+    }
+
+    pub(crate) fn kind(self, kind: ErrorKind) -> Self {
+        Self { kind, ..self }
     }
 
     pub(crate) fn retry(self, retry: Retry) -> Self {
@@ -40,10 +54,8 @@ impl Error {
 
     pub(crate) fn io<'a>(action: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Self + 'a {
         move |error| {
-            Self::new(
-                format!("cannot {action} {}: {error}", path.display()),
-                "check the path, its permissions and free space",
-            )
+            let hint = "check the path, its permissions and free space";
+            Self::new(format!("cannot {action} {}: {error}", path.display()), hint)
         }
     }
 }

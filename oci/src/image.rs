@@ -1,134 +1,79 @@
 //! An image for one platform. Its manifest and configuration are kept as the bytes that their digests name.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::digest::{DiffId, Digest};
 use crate::error::{Error, excerpt};
+use crate::manifest::{DOCKER, Descriptor, Manifest, MediaTypes, OCI};
 use crate::platform::Platform;
 
-/// The most that is read of a manifest, an index or a configuration.
-pub(crate) const DOCUMENT_LIMIT: u64 = 8 << 20;
-
-/// The media types that go together. Podman, CRI-O and skopeo refuse a mixture.
-pub(crate) struct Family {
-    pub index: &'static str,
-    pub manifest: &'static str,
-    pub config: &'static str,
-    pub layer: &'static str,
-}
-
-pub(crate) const OCI: Family = Family {
-    index: "application/vnd.oci.image.index.v1+json",
-    manifest: "application/vnd.oci.image.manifest.v1+json",
-    config: "application/vnd.oci.image.config.v1+json",
-    layer: "application/vnd.oci.image.layer.v1.tar+gzip",
-};
-
-pub(crate) const DOCKER: Family = Family {
-    index: "application/vnd.docker.distribution.manifest.list.v2+json",
-    manifest: "application/vnd.docker.distribution.manifest.v2+json",
-    config: "application/vnd.docker.container.image.v1+json",
-    layer: "application/vnd.docker.image.rootfs.diff.tar.gzip",
-};
-
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Descriptor {
-    #[serde(default)]
-    pub(crate) media_type: String,
-    pub digest: Digest,
-    pub size: u64,
-    #[serde(flatten)]
-    pub(crate) rest: serde_json::Map<String, Value>,
-}
-
-impl Descriptor {
-    pub(crate) fn new(media_type: &str, digest: Digest, size: u64) -> Self {
-        Self { media_type: media_type.to_owned(), digest, size, rest: serde_json::Map::new() }
-    }
-
-    /// A foreign layer is fetched from its own URLs and never uploaded.
-    pub fn is_foreign(&self) -> bool {
-        self.rest.get("urls").and_then(Value::as_array).is_some_and(|urls| !urls.is_empty())
-    }
-}
-
-#[derive(Deserialize)]
-pub(crate) struct Manifest {
-    pub config: Descriptor,
-    layers: Option<Vec<Descriptor>>,
-    annotations: Option<Value>,
-}
-
-impl Manifest {
-    pub(crate) fn parse(bytes: &[u8]) -> Result<Self, Error> {
-        serde_json::from_slice(bytes).map_err(|error| match serde_json::from_slice::<Value>(bytes) {
-            Ok(json) if json["schemaVersion"] == 1 => Error::new(
-                "the image has the obsolete manifest schema 1",
-                "push it again with a current Docker or skopeo",
-            ),
-            _ => Error::malformed(format!("its manifest: {}", excerpt(&error.to_string()))),
-        })
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(into = "(String, String)", try_from = "(String, String)")]
+#[serde(into = "StoredImage", try_from = "StoredImage")]
 pub struct Image {
-    manifest: String,
-    config: String,
+    raw_manifest: String,
+    raw_config: String,
     digest: Digest,
+    manifest: Manifest,
     pub(crate) parsed_config: Value,
-    config_descriptor: Descriptor,
-    layers: Vec<Descriptor>,
     diff_ids: Vec<DiffId>,
-    annotations: Value,
 }
+
+/// An image in the cache: the text of its manifest, then that of its configuration.
+#[derive(Serialize, Deserialize)]
+struct StoredImage(String, String);
 
 impl Image {
-    pub(crate) fn new(manifest: Vec<u8>, config: Vec<u8>) -> Result<Self, Error> {
-        let text = |bytes| String::from_utf8(bytes).map_err(|_| Error::malformed("it is not UTF-8"));
-        let Manifest { config: config_descriptor, layers, annotations } = Manifest::parse(&manifest)?;
-        if ![OCI.config, DOCKER.config].contains(&config_descriptor.media_type.as_str()) {
-            let message = format!("this is not a container image, but {}", excerpt(&config_descriptor.media_type));
+    pub(crate) fn new(raw_manifest: Vec<u8>, raw_config: Vec<u8>) -> Result<Self, Error> {
+        let manifest = Manifest::parse(&raw_manifest)?;
+        if ![OCI.config, DOCKER.config].contains(&manifest.config.media_type.as_str()) {
+            let message = format!("this is not a container image, but {}", excerpt(&manifest.config.media_type));
             return Err(Error::new(message, "choose an image that can be run"));
         }
-        let parsed_config: Value =
-            serde_json::from_slice(&config).map_err(|error| Error::malformed(format!("its configuration: {error}")))?;
-        let diff_ids =
-            Option::<Vec<DiffId>>::deserialize(&parsed_config["rootfs"]["diff_ids"]).map_err(Error::malformed)?;
-        let (layers, diff_ids) = (layers.unwrap_or_default(), diff_ids.unwrap_or_default());
-        if !parsed_config.is_object()
-            || layers.len() != diff_ids.len()
-            || Digest::of(&config) != config_descriptor.digest
-        {
-            return Err(Error::malformed("its configuration does not match its manifest"));
+        let parsed_config: Value = serde_json::from_slice(&raw_config)
+            .map_err(|error| Error::malformed(format!("its configuration: {error}")))?;
+        if !parsed_config.is_object() {
+            return Err(Error::malformed("its configuration is not a JSON object"));
         }
-        let (digest, annotations) = (Digest::of(&manifest), annotations.unwrap_or_default());
+        let diff_ids = Option::<Vec<DiffId>>::deserialize(&parsed_config["rootfs"]["diff_ids"])
+            .map_err(Error::malformed)?
+            .unwrap_or_default();
+        if manifest.layers.len() != diff_ids.len() {
+            let (layers, diff_ids) = (manifest.layers.len(), diff_ids.len());
+            return Err(Error::malformed(format!(
+                "its manifest has {layers} layers, and its configuration {diff_ids}"
+            )));
+        }
+        if Digest::of(&raw_config) != manifest.config.digest {
+            return Err(Error::malformed(format!("its configuration does not match {}", manifest.config.digest)));
+        }
+        let text = |bytes| String::from_utf8(bytes).map_err(|_| Error::malformed("it is not UTF-8"));
         Ok(Self {
-            manifest: text(manifest)?,
-            config: text(config)?,
-            digest,
+            digest: Digest::of(&raw_manifest),
+            raw_manifest: text(raw_manifest)?,
+            raw_config: text(raw_config)?,
+            manifest,
             parsed_config,
-            config_descriptor,
-            layers,
             diff_ids,
-            annotations,
         })
     }
 
     pub(crate) fn assemble(
-        family: &Family,
+        media_types: &MediaTypes,
         config: Vec<u8>,
         layers: &[Descriptor],
-        annotations: &Value,
+        annotations: &BTreeMap<String, String>,
     ) -> Result<Self, Error> {
-        let descriptor = Descriptor::new(family.config, Digest::of(&config), config.len() as u64);
-        let mut manifest =
-            json!({"schemaVersion": 2, "mediaType": family.manifest, "config": descriptor, "layers": layers});
-        if !annotations.is_null() {
-            manifest["annotations"] = annotations.clone();
+        let mut manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": media_types.manifest,
+            "config": Descriptor::new(media_types.config, Digest::of(&config), config.len() as u64).to_json(),
+            "layers": layers.iter().map(Descriptor::to_json).collect::<Value>(),
+        });
+        if !annotations.is_empty() {
+            manifest["annotations"] = json!(annotations);
         }
         Self::new(manifest.to_string().into_bytes(), config)
     }
@@ -137,16 +82,17 @@ impl Image {
         let mut config = json!(platform);
         config["config"] = json!({});
         config["rootfs"] = json!({"type": "layers", "diff_ids": []});
-        Self::assemble(&OCI, config.to_string().into_bytes(), &[], &Value::Null)
+        Self::assemble(&OCI, config.to_string().into_bytes(), &[], &BTreeMap::new())
     }
 
-    pub(crate) fn family(&self) -> &'static Family {
-        if self.config_descriptor.media_type == DOCKER.config { &DOCKER } else { &OCI }
+    pub(crate) fn media_types(&self) -> &'static MediaTypes {
+        if self.manifest.config.media_type == DOCKER.config { &DOCKER } else { &OCI }
     }
 
+    /// The descriptor of its manifest.
     pub(crate) fn descriptor(&self) -> Descriptor {
-        let stated = serde_json::from_str::<Value>(&self.manifest).unwrap_or_default()["mediaType"].take();
-        Descriptor::new(stated.as_str().unwrap_or(self.family().manifest), self.digest, self.manifest.len() as u64)
+        let media_type = self.manifest.media_type.as_deref().unwrap_or(self.media_types().manifest);
+        Descriptor::new(media_type, self.digest, self.raw_manifest.len() as u64)
     }
 
     pub fn digest(&self) -> Digest {
@@ -154,19 +100,19 @@ impl Image {
     }
 
     pub fn manifest(&self) -> &[u8] {
-        self.manifest.as_bytes()
+        self.raw_manifest.as_bytes()
     }
 
-    pub fn config(&self) -> (&Descriptor, &[u8]) {
-        (&self.config_descriptor, self.config.as_bytes())
+    pub fn config(&self) -> &[u8] {
+        self.raw_config.as_bytes()
     }
 
     pub fn config_descriptor(&self) -> &Descriptor {
-        &self.config_descriptor
+        &self.manifest.config
     }
 
     pub fn layers(&self) -> &[Descriptor] {
-        &self.layers
+        &self.manifest.layers
     }
 
     pub fn diff_ids(&self) -> &[DiffId] {
@@ -174,11 +120,11 @@ impl Image {
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.annotations[key].as_str()
+        self.manifest.annotations.get(key).map(String::as_str)
     }
 
     pub fn platform(&self) -> Platform {
-        Platform::from_json(&self.parsed_config).unwrap_or_else(|| Platform::parse("linux/amd64"))
+        Platform::of_config(&self.parsed_config).unwrap_or_else(|| Platform::parse("linux/amd64"))
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {
@@ -187,16 +133,16 @@ impl Image {
     }
 }
 
-impl From<Image> for (String, String) {
+impl From<Image> for StoredImage {
     fn from(image: Image) -> Self {
-        (image.manifest, image.config)
+        Self(image.raw_manifest, image.raw_config)
     }
 }
 
-impl TryFrom<(String, String)> for Image {
+impl TryFrom<StoredImage> for Image {
     type Error = Error;
 
-    fn try_from((manifest, config): (String, String)) -> Result<Self, Error> {
+    fn try_from(StoredImage(manifest, config): StoredImage) -> Result<Self, Error> {
         Self::new(manifest.into_bytes(), config.into_bytes())
     }
 }

@@ -1,11 +1,13 @@
 //! Finds the image for a platform, through indexes that may nest.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::collections::VecDeque;
+
+use oci_client::manifest::ImageIndexEntry;
 
 use crate::digest::Digest;
 use crate::error::{Error, excerpt};
-use crate::image::{DOCKER, Descriptor, Image, Manifest, OCI};
+use crate::image::Image;
+use crate::manifest::{DOCKER, Descriptor, Document, Manifest, OCI};
 use crate::platform::Platform;
 
 /// The most documents that are read to find one image.
@@ -17,9 +19,11 @@ pub trait Documents: Sync {
     fn config(&self, descriptor: &Descriptor) -> impl Future<Output = Result<Vec<u8>, Error>> + Send;
 }
 
-enum Candidate {
-    Named(Digest),
-    Loaded(Box<Image>),
+struct Candidate {
+    platform: Platform,
+    digest: Digest,
+    /// Present if the image had to be read to learn its platform.
+    image: Option<Image>,
 }
 
 /// With no platform `wanted`, takes the only image there is, or else the one for `preferred`.
@@ -29,55 +33,62 @@ pub async fn select_image(
     wanted: Option<&Platform>,
     preferred: &Platform,
 ) -> Result<Image, Error> {
-    let mut candidates: Vec<(Platform, Candidate)> = Vec::new();
-    let mut unread = std::collections::VecDeque::from([top]);
-    let mut documents = 0;
+    let mut candidates = find_candidates(source, top).await?;
+    // Attestations give their platform as unknown/unknown.
+    candidates.retain(|candidate| candidate.platform.os != "unknown");
+    let platform = wanted.or(only_linux_platform(&candidates)).unwrap_or(preferred);
+
+    // The latest variant wins, and among equals the first in the index.
+    let runnable = candidates.iter().rev().filter(|candidate| platform.runs(&candidate.platform));
+    let Some(best) = runnable.max_by_key(|candidate| &candidate.platform.variant) else {
+        let offered: Vec<String> = candidates.iter().map(|candidate| candidate.platform.to_string()).collect();
+        let hint = format!("choose another base, or set `platform` to one of: {}", excerpt(&offered.join(", ")));
+        return Err(Error::new(format!("there is no image for {platform}"), hint));
+    };
+    if let Some(image) = &best.image {
+        return Ok(image.clone());
+    }
+    let manifest = source.manifest(best.digest).await?;
+    let config = source.config(&Manifest::parse(&manifest)?.config).await?;
+    Image::new(manifest, config)
+}
+
+async fn find_candidates(source: &impl Documents, top: Vec<u8>) -> Result<Vec<Candidate>, Error> {
+    let mut candidates = Vec::new();
+    let mut unread = VecDeque::from([top]);
+    let mut fetched = 0;
     while let Some(bytes) = unread.pop_front() {
-        let json: Value =
-            serde_json::from_slice(&bytes).map_err(|error| Error::malformed(format!("its manifest: {error}")))?;
-        let Some(entries) = json["manifests"].as_array() else {
-            let image = load(source, bytes).await?;
-            candidates.push((image.platform(), Candidate::Loaded(Box::new(image))));
-            continue;
+        let entries = match Document::parse(&bytes)? {
+            Document::Index(entries) => entries,
+            Document::Manifest(manifest) => {
+                let image = Image::new(bytes, source.config(&manifest.config).await?)?;
+                candidates.push(Candidate { platform: image.platform(), digest: image.digest(), image: Some(image) });
+                continue;
+            }
         };
-        // crane gives plain images their configuration's type as `artifactType`.
-        let is_image = |entry: &&Value| {
-            entry["artifactType"].as_str().is_none_or(|kind| ["", OCI.config, DOCKER.config].contains(&kind))
-        };
-        for entry in entries.iter().filter(is_image) {
-            let digest = Digest::deserialize(&entry["digest"]).map_err(Error::malformed)?;
-            let is_index =
-                entry["mediaType"].as_str().is_some_and(|kind| kind.contains("index") || kind.contains("list"));
-            match Platform::from_json(&entry["platform"]).filter(|_| !is_index) {
-                Some(platform) => candidates.push((platform, Candidate::Named(digest))),
-                None if documents == MOST_DOCUMENTS => {
-                    return Err(Error::malformed(format!("its indexes pass the limit of {MOST_DOCUMENTS} documents")));
-                }
-                None => {
-                    documents += 1;
-                    unread.push_back(source.manifest(digest).await?);
-                }
+        for entry in entries.iter().filter(|entry| !is_artifact(entry)) {
+            let digest: Digest = entry.digest.parse().map_err(Error::malformed)?;
+            let is_index = [OCI.index, DOCKER.index].contains(&entry.media_type.as_str());
+            if !is_index && let Some(platform) = Platform::of_index_entry(entry) {
+                candidates.push(Candidate { platform, digest, image: None });
+            } else if fetched == MOST_DOCUMENTS {
+                return Err(Error::malformed(format!("its indexes pass the limit of {MOST_DOCUMENTS} documents")));
+            } else {
+                fetched += 1;
+                unread.push_back(source.manifest(digest).await?);
             }
         }
     }
-    // Attestations call their platform unknown/unknown.
-    candidates.retain(|(platform, _)| platform.os != "unknown");
-    let only =
-        candidates.first().map(|(first, _)| first).filter(|first| candidates.iter().all(|(other, _)| other == *first));
-    let platform = wanted.or(only.filter(|only| only.os == "linux")).unwrap_or(preferred);
-    let runnable = candidates.iter().rev().filter(|(offered, _)| platform.runs(offered));
-    match runnable.max_by_key(|(offered, _)| &offered.variant) {
-        Some((_, Candidate::Loaded(image))) => Ok(Image::clone(image)),
-        Some((_, Candidate::Named(digest))) => load(source, source.manifest(*digest).await?).await,
-        None => {
-            let offered: Vec<String> = candidates.iter().map(|(offered, _)| offered.to_string()).collect();
-            let hint = format!("choose another base, or set `platform` to one of: {}", excerpt(&offered.join(", ")));
-            Err(Error::new(format!("there is no image for {platform}"), hint))
-        }
-    }
+    Ok(candidates)
 }
 
-async fn load(source: &impl Documents, manifest: Vec<u8>) -> Result<Image, Error> {
-    let config = source.config(&Manifest::parse(&manifest)?.config).await?;
-    Image::new(manifest, config)
+/// crane gives plain images their configuration's type as `artifactType`.
+fn is_artifact(entry: &ImageIndexEntry) -> bool {
+    entry.artifact_type.as_deref().is_some_and(|kind| !["", OCI.config, DOCKER.config].contains(&kind))
+}
+
+fn only_linux_platform(candidates: &[Candidate]) -> Option<&Platform> {
+    let first = &candidates.first()?.platform;
+    let is_only = candidates.iter().all(|candidate| candidate.platform == *first);
+    if is_only && first.os == "linux" { Some(first) } else { None }
 }

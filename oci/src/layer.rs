@@ -38,10 +38,10 @@ impl<W: Write> Compressor<W> {
     }
 
     pub(crate) fn into_layer(self) -> io::Result<(Layer, Blocks, W)> {
-        let (gzip, diff_id, _) = self.finish();
-        let (out, blocks) = gzip.finish()?;
-        let (out, digest, size) = out.finish();
-        Ok((Layer { digest, diff_id: DiffId(diff_id), size }, blocks, out))
+        let tar = self.finish();
+        let (out, blocks) = tar.inner.finish()?;
+        let blob = out.finish();
+        Ok((Layer { digest: blob.digest, diff_id: DiffId(tar.digest), size: blob.size }, blocks, blob.inner))
     }
 }
 
@@ -85,9 +85,10 @@ impl<W: Write> LayerWriter<W> {
         let out = self.0.get_mut();
         io::copy(&mut contents, out)?;
         out.write_all(&[0; RECORD as usize][..(size.next_multiple_of(RECORD) - size) as usize])?;
-        // A file ends a block by its own name and size alone, so after an edit the later blocks are as they were.
-        let lot = u64::from(crc32fast::hash(path.as_os_str().as_encoded_bytes())) % USUAL_BLOCK;
-        if lot < RECORD + size { out.inner.cut() } else { Ok(()) }
+        // Whether a file ends a block depends only on its name and size, so after an edit the later blocks are as they
+        // were. The chance grows with the size, which gives blocks of about `USUAL_BLOCK` bytes.
+        let name_hash = u64::from(crc32fast::hash(path.as_os_str().as_encoded_bytes()));
+        if name_hash % USUAL_BLOCK < RECORD + size { out.inner.cut() } else { Ok(()) }
     }
 
     pub fn link(&mut self, path: &Path, owner: (u32, u32), target: &Path) -> io::Result<()> {

@@ -5,14 +5,16 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use oci_client::annotations::ORG_OPENCONTAINERS_IMAGE_REF_NAME as NAME;
 use serde_json::{Value, json};
 
 use crate::digest::{Digest, Hashing};
 use crate::error::{Error, excerpt};
-use crate::image::{DOCUMENT_LIMIT, Descriptor, Image, OCI};
+use crate::image::Image;
 use crate::index::Documents;
+use crate::manifest::{DOCUMENT_LIMIT, Descriptor, OCI};
 
-const NAME: &str = "org.opencontainers.image.ref.name";
+/// The annotation that says which workflow wrote an image.
 const WRITER: &str = "io.podwright.workflow";
 
 #[derive(Clone, Debug)]
@@ -33,6 +35,7 @@ impl ImageLayout {
         Ok(json!({"manifests": entries}).to_string().into_bytes())
     }
 
+    /// As raw JSON, since other tools' entries are written back.
     fn entries(&self) -> Result<Vec<Value>, Error> {
         let path = self.0.join("index.json");
         let index: Value = serde_json::from_slice(&read_document(&path)?).unwrap_or_default();
@@ -54,20 +57,20 @@ impl ImageLayout {
 
     /// Lists an image whose layers are written. Of the images that `writer` listed before, only `keep` stay listed.
     pub fn add(&self, image: &Image, name: &str, writer: &str, keep: &[Digest]) -> Result<(), Error> {
-        self.write_blob(image.config().0.digest, image.config().1)?;
+        self.write_blob(image.config_descriptor().digest, image.config())?;
         self.write_blob(image.digest(), image.manifest())?;
-        let _lock = File::open(&self.0)
-            .and_then(|folder| folder.lock().map(|()| folder))
-            .map_err(Error::io("lock", &self.0))?;
+        let folder = File::open(&self.0).map_err(Error::io("open", &self.0))?;
+        folder.lock().map_err(Error::io("lock", &self.0))?;
         let mut entries = if self.0.join("index.json").exists() { self.entries()? } else { Vec::new() };
         let is_kept = |entry: &Value| keep.iter().any(|digest| entry["digest"] == digest.to_string());
         entries.retain(|entry| {
             entry["annotations"][NAME] != name && (entry["annotations"][WRITER] != writer || is_kept(entry))
         });
-        let mut entry = json!(image.descriptor());
+        let mut entry = image.descriptor().to_json();
         entry["platform"] = json!(image.platform());
         entry["annotations"] = json!({NAME: name, WRITER: writer});
         entries.push(entry);
+        // Other tools' entries stay first and in their order. Ours are sorted, so that the same images give the same file.
         entries.sort_by_key(|entry| (entry["annotations"][WRITER] == writer).then(|| entry["digest"].to_string()));
         let index = json!({"schemaVersion": 2, "mediaType": OCI.index, "manifests": entries});
         write_atomically(&self.0.join("oci-layout"), &br#"{"imageLayoutVersion":"1.0.0"}"#[..], None)?;
@@ -97,10 +100,11 @@ fn read_document(path: &Path) -> Result<Vec<u8>, Error> {
 
 pub(crate) fn read_limited(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    match reader.take(DOCUMENT_LIMIT + 1).read_to_end(&mut bytes)? as u64 {
-        ..=DOCUMENT_LIMIT => Ok(bytes),
-        _ => Err(io::Error::other("a document passes the limit of 8 MiB")),
+    reader.take(DOCUMENT_LIMIT + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > DOCUMENT_LIMIT {
+        return Err(io::Error::other("a document passes the limit of 8 MiB"));
     }
+    Ok(bytes)
 }
 
 fn write_atomically(path: &Path, mut contents: impl Read, expected: Option<Digest>) -> Result<(), Error> {
@@ -111,12 +115,13 @@ fn write_atomically(path: &Path, mut contents: impl Read, expected: Option<Diges
         let mut out = Hashing::new(io::BufWriter::with_capacity(1 << 18, file.as_file()));
         io::copy(&mut contents, &mut out)?;
         out.flush()?;
-        let (_, digest, _) = out.finish();
+        let digest = out.finish().digest;
         if expected.is_some_and(|expected| expected != digest) {
             return Err(io::Error::other("the source does not match its digest"));
         }
         file.as_file().sync_data()?;
-        file.persist(path).map(drop).map_err(|failed| failed.error)
+        file.persist(path)?;
+        Ok(())
     };
     write().map_err(Error::io("write", path))
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use oci_client::manifest::ImageIndexEntry;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -39,10 +40,17 @@ impl Platform {
         Self::new("linux", std::env::consts::ARCH, None)
     }
 
-    /// From an image's configuration or an index's entry.
-    pub(crate) fn from_json(value: &Value) -> Option<Self> {
-        let text = |key: &str| value[key].as_str().filter(|text| !text.is_empty());
-        Some(Self::new(text("os")?, text("architecture")?, text("variant")))
+    pub(crate) fn of_config(config: &Value) -> Option<Self> {
+        Self::if_stated(config["os"].as_str()?, config["architecture"].as_str()?, config["variant"].as_str())
+    }
+
+    pub(crate) fn of_index_entry(entry: &ImageIndexEntry) -> Option<Self> {
+        let platform = entry.platform.as_ref()?;
+        Self::if_stated(&platform.os.to_string(), &platform.architecture.to_string(), platform.variant.as_deref())
+    }
+
+    fn if_stated(os: &str, architecture: &str, variant: Option<&str>) -> Option<Self> {
+        if os.is_empty() || architecture.is_empty() { None } else { Some(Self::new(os, architecture, variant)) }
     }
 
     /// Whether a machine of this platform runs `image`. A later variant runs the earlier ones.
@@ -54,6 +62,9 @@ impl Platform {
 impl fmt::Display for Platform {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}/{}", self.os, self.architecture)?;
-        self.variant.iter().try_for_each(|variant| write!(out, "/{variant}"))
+        if let Some(variant) = &self.variant {
+            write!(out, "/{variant}")?;
+        }
+        Ok(())
     }
 }

@@ -1,4 +1,7 @@
 //! The names of images and repositories.
+//!
+//! oci-client's parser is not called here. It compiles a large regular expression on first use, which costs each command
+//! tens of milliseconds; it refuses IPv6 hosts; and it has one message for nearly all faults. A test keeps the two in step.
 
 use std::path::PathBuf;
 use std::{fmt, str::FromStr};
@@ -30,15 +33,35 @@ pub enum BaseName {
     Archive(PathBuf),
 }
 
+/// `name[:port]`, where the name may be an IPv6 address in brackets.
 fn is_host(text: &str) -> bool {
-    let (name, port) = text.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).unwrap_or((text, "443"));
+    let (name, port) = match text.rsplit_once(':') {
+        Some((name, port)) if !text.ends_with(']') => (name, port),
+        _ => (text, "443"),
+    };
     let is_label = |label: &str| !label.is_empty() && label.chars().all(|c| c.is_ascii_alphanumeric() || c == '-');
-    let address = name.strip_prefix('[').and_then(|name| name.strip_suffix(']'));
-    port.chars().all(|c| c.is_ascii_digit())
-        && address
-            .map_or_else(|| name.split('.').all(is_label), |address| address.parse::<std::net::Ipv6Addr>().is_ok())
-        && url::Url::parse(&format!("https://{name}:{port}")).is_ok()
-        && !port.is_empty()
+    let is_name = match name.strip_prefix('[').and_then(|name| name.strip_suffix(']')) {
+        Some(address) => address.parse::<std::net::Ipv6Addr>().is_ok(),
+        None => name.split('.').all(is_label),
+    };
+    let is_port = !port.is_empty() && port.chars().all(|c| c.is_ascii_digit());
+    is_name && is_port && url::Url::parse(&format!("https://{name}:{port}")).is_ok()
+}
+
+fn fault_in_repository(host: &str, path: &str) -> Option<&'static str> {
+    if !is_host(host) {
+        Some("its host is not a valid host name")
+    } else if path.contains([':', '@']) {
+        Some("a repository has no tag or digest")
+    } else if path.contains(char::is_uppercase) {
+        Some("repositories are written in lower case")
+    } else if !path.split('/').all(is_path_part) {
+        Some("use letters and digits, joined by `/`, `-`, `_` or `.`")
+    } else if path.len() > 255 {
+        Some("its path is longer than 255 characters")
+    } else {
+        None
+    }
 }
 
 fn is_path_part(part: &str) -> bool {
@@ -78,15 +101,10 @@ impl FromStr for Repository {
         let host =
             if matches!(&*host, "index.docker.io" | "registry-1.docker.io") { DOCKER_HUB.to_owned() } else { host };
         let path = if host == DOCKER_HUB && !path.contains('/') { format!("library/{path}") } else { path.to_owned() };
-        let fault = match &path {
-            _ if !is_host(&host) => "its host is not a valid host name",
-            _ if path.contains([':', '@']) => "a repository has no tag or digest",
-            _ if path.contains(char::is_uppercase) => "repositories are written in lower case",
-            _ if !path.split('/').all(is_path_part) => "use letters and digits, joined by `/`, `-`, `_` or `.`",
-            _ if path.len() > 255 => "its path is longer than 255 characters",
-            _ => return Ok(Self { host, path }),
-        };
-        Err(format!("{text:?} is not a valid repository: {fault}"))
+        match fault_in_repository(&host, &path) {
+            Some(fault) => Err(format!("{text:?} is not a valid repository: {fault}")),
+            None => Ok(Self { host, path }),
+        }
     }
 }
 
@@ -189,6 +207,21 @@ mod tests {
         #[test]
         fn a_full_name_reads_back_as_written(text in "[a-z]{1,5}\\.io(:[1-9][0-9]{0,3})?(/[a-z0-9]{1,4}([._-][a-z0-9]{1,4})?){1,3}(:[A-Za-z0-9_][A-Za-z0-9_.-]{0,9}|@sha256:[0-9a-f]{64})") {
             prop_assert_eq!(text.parse::<Reference>().unwrap().to_string(), text);
+        }
+
+        #[test]
+        fn oci_client_takes_the_same_names_and_reads_the_same_parts(
+            text in "(localhost/|a\\.io(:5000)?/|index\\.docker\\.io/)?[ab1A]{1,3}([/_-]{1,2}[ab1]{0,2}|/a\\.{1,2}b){0,3}(:[a-cA_.-]{0,3})?(@sha256:[0-9a-f]{63,64})?"
+        ) {
+            let (ours, theirs) = (text.parse::<Reference>(), text.parse::<oci_client::Reference>());
+            // oci-client takes an upper-case first part as a host, and then looks for it on Docker Hub.
+            let theirs = theirs.ok().filter(|theirs| !theirs.repository().contains('A'));
+            prop_assert_eq!(ours.is_ok(), theirs.is_some(), "{:?}", ours);
+            if let (Ok(ours), Some(theirs)) = (ours, theirs) {
+                prop_assert_eq!(ours.repository.to_string(), format!("{}/{}", theirs.registry(), theirs.repository()));
+                prop_assert_eq!(ours.tag, theirs.tag().unwrap_or("latest"));
+                prop_assert_eq!(ours.digest.map(String::from), theirs.digest().map(String::from));
+            }
         }
 
         #[test]

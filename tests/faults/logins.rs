@@ -5,7 +5,7 @@ use std::fs;
 use podwright_registry_mock::{Auth, Bearer, Fault, Quirks, Registry};
 use serde_json::{Value, json};
 
-use crate::harness::Output;
+use crate::harness::{Output, eventually};
 use crate::site::{Site, digest, requests};
 
 const LOGIN: &str = "ada:pass:word-42";
@@ -134,6 +134,76 @@ fn a_helper_that_fails_hangs_or_is_missing_is_named_without_its_output() {
         site.project.set("PODWRIGHT_REGISTRY_TIMEOUT", "2s");
         traced(&site).exits(1).says(&format!("docker-credential-{helper}")).says(cause);
     }
+}
+
+/// Builds with a helper that prints the file `password`. `expire` is called halfway, once the first job is pushed.
+fn build_while_the_login_expires(auth: fn(&str) -> Auth, expire: impl FnOnce(&Site)) -> (Site, Output) {
+    let mut site = guarded(auth("ada:first-secret"));
+    let (go, password, calls) = (site.outside("go"), site.outside("password"), site.outside("calls"));
+    site.write(&password, "first-secret");
+    let script = format!(r#"echo >> {calls:?}; printf '{{"Username":"ada","Secret":"%s"}}' "$(cat {password:?})""#);
+    with_helper(&mut site, json!({"credsStore": "test"}), &script);
+    let wait = format!("until [ -e {go:?} ]; do sleep 0.05; done; for n in 1 2 3 4; do seq $n 300000 > o$n; done");
+    let role =
+        |workspace| json!({"roles": [{"name": "w", "image": "scratch", "workspaces": workspace, "command": "x"}]});
+    let slow =
+        json!({"path": "code", "script": {"command": wait, "outputs": ["o1", "o2", "o3", "o4"]}, "share": false});
+    let workflow = json!({
+        "version": 1,
+        "name": "demo",
+        "workspaces": {"code": {"path": "code"}, "slow": slow},
+        "jobs": {"early": role("code"), "late": role("slow")},
+    });
+    let mut build = site.write("podwright.yaml", workflow.to_string()).spawn("build --json -v");
+    eventually("the first push", || requests(&site.registry, "PUT", "manifests").pop());
+    expire(&site);
+    site.write(go, "");
+    let output = build.finish().never_says("first-secret").never_says("second-secret");
+    (site, output)
+}
+
+fn basic_login(login: &str) -> Auth {
+    Auth::Basic(login.to_owned())
+}
+
+/// Each token is good for one request, so the token service is asked all the time.
+fn bearer_login(login: &str) -> Auth {
+    Auth::Bearer(Bearer { login: Some(login.to_owned()), token_uses: Some(1), ..Bearer::default() })
+}
+
+#[test]
+fn a_helper_is_asked_again_when_its_login_has_expired() {
+    for auth in [basic_login, bearer_login] {
+        let (site, output) = build_while_the_login_expires(auth, |site| {
+            site.write("../password", "second-secret");
+            site.registry.set_auth(auth("ada:second-secret"));
+        });
+        assert_eq!(output.ok().summary().results("push"), ["ran", "ran"]);
+        assert_eq!(site.read("../calls").lines().count(), 2, "requests that are refused together share one call");
+    }
+}
+
+#[test]
+fn a_helper_is_asked_again_after_the_403_that_ecr_gives_an_expired_login() {
+    let (site, output) = build_while_the_login_expires(basic_login, |site| {
+        let body = json!({"errors": [{"code": "DENIED", "message": "the token has expired"}]});
+        site.registry.inject("HEAD /app/", usize::MAX, Fault::Status(403));
+        site.registry.inject("POST /app/", 1, Fault::Reply(403, body.to_string()));
+        site.registry.inject("PUT manifests", 1, Fault::Reply(403, body.to_string()));
+        // Another password at each call, as some helpers give.
+        let helper = "#!/bin/sh\nprintf '{\"Username\":\"ada\",\"Secret\":\"%s\"}' second-secret$$\n";
+        site.write_program("../bin/docker-credential-test", helper);
+        site.registry.set_auth(Auth::Open);
+    });
+    assert_eq!(output.ok().summary().results("push"), ["ran", "ran"]);
+    assert_eq!(requests(&site.registry, "PUT", "manifests").last().unwrap().status, 201);
+}
+
+#[test]
+fn an_expired_login_that_the_helper_cannot_renew_is_refused() {
+    let (_site, output) =
+        build_while_the_login_expires(basic_login, |site| site.registry.set_auth(basic_login("ada:second-secret")));
+    assert_eq!(output.exits(1).says("docker login").summary().results("push"), ["ran", "failed"]);
 }
 
 #[test]

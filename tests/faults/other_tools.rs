@@ -1,16 +1,65 @@
 //! Checks against what others wrote: a real registry for the client, and real clients for the mock.
 
+use std::collections::BTreeSet;
 use std::net::{TcpListener, TcpStream};
 
-use podwright_registry_mock::{Auth, Bearer, Quirks, gzip};
+use oci_client::client::{Client, ClientConfig, ClientProtocol, ImageData};
+use oci_client::config::ConfigFile;
+use oci_client::manifest::{
+    IMAGE_DOCKER_LAYER_GZIP_MEDIA_TYPE as DOCKER_GZIP, IMAGE_LAYER_GZIP_MEDIA_TYPE as OCI_GZIP,
+};
+use oci_client::secrets::RegistryAuth;
+use podwright_registry_mock::{Auth, Bearer, Quirks, digest_of, gzip};
 use serde_json::json;
 
 use crate::harness::{Running, eventually, shell};
-use crate::images::{OCI_MANIFEST, Pulled, layer};
+use crate::images::{Draft, OCI_MANIFEST, Pulled, layer};
 use crate::site::{Site, digest, noise};
 
 fn sh(site: &Site, script: &str) -> String {
     shell(site.tool("sh").args(["-ec", &script.replace("{host}", &site.host())]))
+}
+
+/// oci-client checks the manifest and each blob against its digest.
+fn pull_with_oci_client(reference: &str, login: &RegistryAuth) -> ImageData {
+    #[allow(deprecated, reason = "ring is the provider that the program is built with")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let reference: oci_client::Reference = reference.parse().unwrap();
+    // The mock also answers as a proxy. Naming it keeps oci-client from using the proxy in the test's own environment.
+    let http_proxy = Some(format!("http://{}", reference.registry()));
+    let client = Client::new(ClientConfig { protocol: ClientProtocol::Http, http_proxy, ..ClientConfig::default() });
+    tokio::runtime::Runtime::new()
+        .unwrap()
+        .block_on(client.pull(&reference, login, vec![OCI_GZIP, DOCKER_GZIP]))
+        .unwrap()
+}
+
+#[test]
+fn oci_client_pulls_the_image_whatever_its_base() {
+    for base in ["scratch", "{host}/base:1", "{host}/base:docker"] {
+        let site = Site::new();
+        Draft::new(&site.registry).docker().layer(DOCKER_GZIP, &["a = b"]).put("docker");
+        let summary = site.describe(base, "", "").summary("build");
+        site.registry.set_auth(Auth::Bearer(Bearer { login: Some("ada:hunter2".to_owned()), ..Bearer::default() }));
+        let image =
+            pull_with_oci_client(&summary.images("train")[0], &RegistryAuth::Basic("ada".into(), "hunter2".into()));
+        assert_eq!(image.digest.as_ref(), summary.digests("train").first());
+
+        let config: ConfigFile = serde_json::from_slice(&image.config.data).unwrap();
+        let mut diff_ids = Vec::new();
+        let mut paths = Vec::new();
+        for layer in &image.layers {
+            let mut tar = Vec::new();
+            std::io::copy(&mut flate2::read::GzDecoder::new(&layer.data[..]), &mut tar).unwrap();
+            diff_ids.push(digest_of(&tar));
+            for entry in tar::Archive::new(&tar[..]).entries().unwrap() {
+                paths.push(entry.unwrap().path().unwrap().display().to_string());
+            }
+        }
+        // The layers come in the order in which their downloads ended.
+        assert_eq!(BTreeSet::from_iter(diff_ids), BTreeSet::from_iter(config.rootfs.diff_ids), "{base}");
+        assert!(paths.iter().any(|path| path == "ws/code/train.py"), "{paths:?}");
+    }
 }
 
 #[test]

@@ -18,8 +18,11 @@ pub(super) fn deflate(block: &[u8]) -> io::Result<Vec<u8>> {
 fn level_for(block: &[u8]) -> io::Result<u32> {
     let Some(probe) = block.get(..PROBE) else { return Ok(LEVEL) };
     let mut counts = [0u64; 256];
-    block.iter().step_by(251).for_each(|byte| counts[usize::from(*byte)] += 1);
-    let (samples, pairs) = (counts.iter().sum::<u64>(), counts.iter().map(|count| count * count).sum::<u64>());
+    for byte in block.iter().step_by(251) {
+        counts[usize::from(*byte)] += 1;
+    }
+    let samples: u64 = counts.iter().sum();
+    let pairs: u64 = counts.iter().map(|count| count * count).sum();
     // In noise, two samples are equal one time in 256. A little more often is allowed for chance.
     let is_even = (pairs - samples) * 240 < samples * samples;
     Ok(if is_even && at_level(probe, LEVEL)?.len() >= PROBE { STORED } else { LEVEL })

@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::HEADER;
 
-/// Stands for a block's plain bytes. Its hash resists chance and not design, which is enough here: a layer's checksum
-/// and diff ID come from the true bytes, so one with a wrong block would be refused, never taken for the new files.
+/// A fast hash of a block's uncompressed bytes. It need not be cryptographic: a layer's checksum and diff ID come from the
+/// true bytes, so a layer with a wrong block would be refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Fingerprint(u128);
 
@@ -26,23 +26,31 @@ pub struct Blocks(pub(super) Vec<(Fingerprint, usize)>);
 /// A blob that this same encoder wrote.
 pub struct Earlier {
     blob: File,
-    /// Offsets and sizes.
-    places: HashMap<Fingerprint, (u64, usize)>,
+    places: HashMap<Fingerprint, Place>,
+}
+
+/// Where a compressed block is in the blob.
+struct Place {
+    offset: u64,
+    size: usize,
 }
 
 impl Earlier {
     pub fn new(blob: File, blocks: &Blocks) -> Self {
-        let place = |end: &mut u64, &(fingerprint, size): &(Fingerprint, usize)| {
-            *end += size as u64;
-            Some((fingerprint, (*end - size as u64, size)))
-        };
-        Self { blob, places: blocks.0.iter().scan(HEADER.len() as u64, place).collect() }
+        let mut places = HashMap::new();
+        let mut offset = HEADER.len() as u64;
+        for &(fingerprint, size) in &blocks.0 {
+            places.insert(fingerprint, Place { offset, size });
+            offset += size as u64;
+        }
+        Self { blob, places }
     }
 
     pub(super) fn find(&self, fingerprint: Fingerprint) -> Option<Vec<u8>> {
-        let &(offset, size) = self.places.get(&fingerprint)?;
+        let &Place { offset, size } = self.places.get(&fingerprint)?;
         let mut compressed = vec![0; size];
-        self.blob.read_exact_at(&mut compressed, offset).ok().map(|()| compressed)
+        self.blob.read_exact_at(&mut compressed, offset).ok()?;
+        Some(compressed)
     }
 }
 

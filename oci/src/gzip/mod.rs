@@ -17,7 +17,7 @@ pub use self::earlier::{Blocks, Earlier};
 
 const LARGEST_BLOCK: usize = 1 << 20;
 const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
-/// An empty block that is marked as the last, so that no other differs for its place.
+/// An empty block that is marked as the last. So the others have the same bytes wherever they are.
 const LAST_BLOCK: [u8; 2] = [3, 0];
 const MOST_PENDING: usize = 8;
 
@@ -28,9 +28,13 @@ struct Compressed {
 }
 
 fn compress(block: &[u8], earlier: Option<&Earlier>) -> io::Result<Compressed> {
-    let (fingerprint, mut crc) = (Fingerprint::of(block), crc32fast::Hasher::new());
+    let fingerprint = Fingerprint::of(block);
+    let mut crc = crc32fast::Hasher::new();
     crc.update(block);
-    let bytes = earlier.and_then(|earlier| earlier.find(fingerprint)).map_or_else(|| deflate(block), Ok)?;
+    let bytes = match earlier.and_then(|earlier| earlier.find(fingerprint)) {
+        Some(bytes) => bytes,
+        None => deflate(block)?,
+    };
     Ok(Compressed { fingerprint, crc, bytes })
 }
 
@@ -65,7 +69,8 @@ impl<W: Write> Gzip<W> {
             return Ok(());
         }
         let block = std::mem::replace(&mut self.block, Vec::with_capacity(LARGEST_BLOCK));
-        let ((sender, receiver), earlier) = (sync_channel(1), self.earlier.clone());
+        let (sender, receiver) = sync_channel(1);
+        let earlier = self.earlier.clone();
         rayon::spawn_fifo(move || _ = sender.send(compress(&block, earlier.as_deref())));
         self.pending.push_back(receiver);
         self.drain_to((2 * rayon::current_num_threads()).min(MOST_PENDING))

@@ -47,30 +47,43 @@ impl Settings {
     }
 
     fn extra_certificates(&self, url: &Url) -> Result<Vec<reqwest::Certificate>, Error> {
-        let system = ["/etc/docker/certs.d", "/etc/containers/certs.d"].map(|folder| Some(PathBuf::from(folder)));
-        let folders =
-            system.into_iter().chain([self.config_home("containers/certs.d"), self.path("HOME", ".docker/certs.d")]);
-        let listed =
-            folders.flatten().filter_map(|folder| fs::read_dir(folder.join(authority(url))).ok()).flatten().flatten();
-        let files = listed
-            .map(|entry| entry.path())
-            .filter(|path| path.extension().is_some_and(|extension| extension == "crt"));
+        let folders = [
+            Some(PathBuf::from("/etc/docker/certs.d")),
+            Some(PathBuf::from("/etc/containers/certs.d")),
+            self.config_home("containers/certs.d"),
+            self.path("HOME", ".docker/certs.d"),
+        ];
+        let mut files = Vec::new();
+        for folder in folders.into_iter().flatten() {
+            let Ok(entries) = fs::read_dir(folder.join(authority(url))) else { continue };
+            for path in entries.flatten().map(|entry| entry.path()) {
+                if path.extension().is_some_and(|extension| extension == "crt") {
+                    files.push(path);
+                }
+            }
+        }
+        files.extend(self.variable("PODWRIGHT_CA_FILE").map(PathBuf::from));
+
         let mut certificates = Vec::new();
-        for path in files.chain(self.variable("PODWRIGHT_CA_FILE").map(PathBuf::from)) {
+        for path in files {
             let pem = fs::read(&path).map_err(Error::io("read", &path))?;
-            let found = reqwest::Certificate::from_pem_bundle(&pem).ok().filter(|found| !found.is_empty());
-            certificates.extend(found.ok_or_else(|| {
-                Error::new(format!("{} holds no certificate", path.display()), "give it in PEM form")
-            })?);
+            let found = reqwest::Certificate::from_pem_bundle(&pem).unwrap_or_default();
+            if found.is_empty() {
+                return Err(Error::new(format!("{} holds no certificate", path.display()), "give it in PEM form"));
+            }
+            certificates.extend(found);
         }
         Ok(certificates)
     }
 
     fn proxy(&self, url: &Url) -> Result<Option<reqwest::Proxy>, Error> {
+        if is_loopback(url) {
+            return Ok(None);
+        }
         let either_case =
             |name: &str| self.variable(&name.to_lowercase()).or_else(|| self.variable(&name.to_uppercase()));
         let address = either_case(&format!("{}_proxy", url.scheme())).or_else(|| either_case("all_proxy"));
-        let Some(address) = address.filter(|_| !is_loopback(url)) else { return Ok(None) };
+        let Some(address) = address else { return Ok(None) };
         // The address may hold a password, so it is not shown.
         let proxy = reqwest::Proxy::all(address)
             .map_err(|_| Error::new("the proxy's address is not a URL", "check HTTPS_PROXY"))?;
@@ -110,4 +123,19 @@ impl Connections {
 pub(super) fn root_cause(error: &reqwest::Error) -> String {
     let causes = std::iter::successors(std::error::Error::source(error), |cause| cause.source());
     causes.last().map_or_else(|| "the connection failed".to_owned(), ToString::to_string)
+}
+
+/// The TLS error among the causes, if there is one.
+pub(super) fn tls_error(error: &reqwest::Error) -> Option<&rustls::Error> {
+    let mut cause: &(dyn std::error::Error + 'static) = error;
+    loop {
+        if let Some(tls) = cause.downcast_ref() {
+            return Some(tls);
+        }
+        // The `source` of an I/O error skips the error that it wraps.
+        cause = match cause.downcast_ref::<std::io::Error>() {
+            Some(io) => io.get_ref()?,
+            None => cause.source()?,
+        };
+    }
 }

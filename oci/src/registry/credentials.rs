@@ -16,14 +16,18 @@ use crate::reference::{DOCKER_HUB, Repository};
 const DOCKER_HUB_KEY: &str = "https://index.docker.io/v1/";
 
 /// Has no `Debug`, so that it cannot be printed by accident.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub(super) enum Credential {
-    Password { user: String, password: String },
+    Password {
+        user: String,
+        password: String,
+    },
+    /// A refresh token, which the token service exchanges.
     Identity(String),
+    /// Sent to the registry as it is.
     Token(String),
 }
 
-#[derive(Default)]
 pub(super) struct Login {
     pub credential: Option<Credential>,
     /// Where the credential came from, or what went wrong while looking.
@@ -38,56 +42,69 @@ impl Credential {
     }
 }
 
-/// A broken file or helper is remembered and passed over, since a public image needs no login at all.
+/// A broken file or helper is noted and skipped, since a public image needs no login at all.
 pub(super) async fn find(settings: &Settings, repository: &Repository) -> Login {
-    let variables = [(settings.own_host.as_deref(), "PODWRIGHT_REGISTRY_USERNAME", "PODWRIGHT_REGISTRY_PASSWORD")];
-    if let Some(login) = variables.into_iter().find_map(|names| from_variables(settings, repository, names)) {
+    if settings.own_host.as_ref() == Some(&repository.host)
+        && let Some(login) = from_variables(settings, "PODWRIGHT_REGISTRY_USERNAME", "PODWRIGHT_REGISTRY_PASSWORD")
+    {
         return login;
     }
-    let files = [
-        settings.variable("REGISTRY_AUTH_FILE").map(PathBuf::from),
-        settings.path("DOCKER_CONFIG", "config.json"),
-        settings.path("XDG_RUNTIME_DIR", "containers/auth.json"),
-        settings.config_home("containers/auth.json"),
-        settings.path("HOME", ".docker/config.json").filter(|_| settings.variable("DOCKER_CONFIG").is_none()),
-    ];
-    let inline = settings.variable("DOCKER_AUTH_CONFIG").map(|text| ("DOCKER_AUTH_CONFIG".to_owned(), Ok(text.into())));
-    let stored: Vec<(String, std::io::Result<Vec<u8>>)> = files
-        .into_iter()
-        .flatten()
-        .filter(|path| path.exists())
-        .map(|path| (path.display().to_string(), std::fs::read(path)))
-        .collect();
-    let mut trouble = None;
-    for (origin, bytes) in inline.into_iter().chain(stored) {
-        let config = bytes
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(&bytes)).ok());
-        let found = match config {
+    let mut first_fault = None;
+    for DockerConfig { origin, json } in docker_configs(settings) {
+        let found = match json {
             Some(config) => from_config(settings, &config, repository).await,
             None => Err("it cannot be read as JSON".to_owned()),
         };
         match found {
             Ok(Some(credential)) => return Login { credential: Some(credential), origin: Some(origin) },
-            Ok(None) => {}
-            Err(fault) => _ = trouble.get_or_insert(format!("{origin}: {fault}")),
+            Err(fault) if first_fault.is_none() => first_fault = Some(format!("{origin}: {fault}")),
+            _ => {}
         }
     }
-    let gitlab = (settings.variable("CI_REGISTRY"), "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD");
-    from_variables(settings, repository, gitlab).unwrap_or(Login { credential: None, origin: trouble })
+    if settings.variable("CI_REGISTRY") == Some(&repository.host)
+        && let Some(login) = from_variables(settings, "CI_REGISTRY_USER", "CI_REGISTRY_PASSWORD")
+    {
+        return login;
+    }
+    Login { credential: None, origin: first_fault }
 }
 
-fn from_variables(
-    settings: &Settings,
-    repository: &Repository,
-    (host, user, password): (Option<&str>, &str, &str),
-) -> Option<Login> {
-    host.filter(|host| *host == repository.host)?;
+fn from_variables(settings: &Settings, user: &str, password: &str) -> Option<Login> {
     let credential = Credential::Password {
         user: settings.variable(user)?.to_owned(),
         password: settings.variable(password)?.to_owned(),
     };
     Some(Login { credential: Some(credential), origin: Some(password.to_owned()) })
+}
+
+struct DockerConfig {
+    /// A path, or a variable's name.
+    origin: String,
+    /// `None` if it cannot be read.
+    json: Option<Value>,
+}
+
+/// In the order in which they are tried.
+fn docker_configs(settings: &Settings) -> Vec<DockerConfig> {
+    let parse = |text: &str| serde_json::from_str(text.trim_start_matches('\u{feff}')).ok();
+    let mut configs = Vec::new();
+    if let Some(text) = settings.variable("DOCKER_AUTH_CONFIG") {
+        configs.push(DockerConfig { origin: "DOCKER_AUTH_CONFIG".to_owned(), json: parse(text) });
+    }
+    let mut paths = vec![
+        settings.variable("REGISTRY_AUTH_FILE").map(PathBuf::from),
+        settings.path("DOCKER_CONFIG", "config.json"),
+        settings.path("XDG_RUNTIME_DIR", "containers/auth.json"),
+        settings.config_home("containers/auth.json"),
+    ];
+    if settings.variable("DOCKER_CONFIG").is_none() {
+        paths.push(settings.path("HOME", ".docker/config.json"));
+    }
+    for path in paths.into_iter().flatten().filter(|path| path.exists()) {
+        let json = std::fs::read_to_string(&path).ok().and_then(|text| parse(&text));
+        configs.push(DockerConfig { origin: path.display().to_string(), json });
+    }
+    configs
 }
 
 async fn from_config(
@@ -119,15 +136,23 @@ fn best_entry<'a>(map: &'a Value, repository: &Repository) -> Option<&'a Value> 
 
 fn from_entry(entry: &Value) -> Option<Credential> {
     let text = |key: &str| entry[key].as_str().filter(|text| !text.is_empty()).map(str::to_owned);
-    let pair = text("auth").and_then(|auth| String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok());
-    let pair =
-        pair.and_then(|pair| pair.split_once(':').map(|(user, password)| (user.to_owned(), password.to_owned())));
-    (text("identitytoken").map(Credential::Identity)).or_else(|| text("registrytoken").map(Credential::Token)).or_else(
-        || {
-            pair.or_else(|| text("username").zip(text("password")))
-                .map(|(user, password)| Credential::Password { user, password })
-        },
-    )
+    if let Some(token) = text("identitytoken") {
+        return Some(Credential::Identity(token));
+    }
+    if let Some(token) = text("registrytoken") {
+        return Some(Credential::Token(token));
+    }
+    if let Some(credential) = text("auth").and_then(|auth| decode_auth(&auth)) {
+        return Some(credential);
+    }
+    Some(Credential::Password { user: text("username")?, password: text("password")? })
+}
+
+/// `user:password`, in Base64.
+fn decode_auth(auth: &str) -> Option<Credential> {
+    let pair = String::from_utf8(BASE64_STANDARD.decode(auth.trim()).ok()?).ok()?;
+    let (user, password) = pair.split_once(':')?;
+    Some(Credential::Password { user: user.to_owned(), password: password.to_owned() })
 }
 
 /// Nothing that the helper prints reaches a message.
@@ -154,6 +179,7 @@ async fn ask_helper(settings: &Settings, helper: &str, host: &str) -> Result<Opt
         (Some(user), Some(secret)) if !secret.is_empty() => {
             Ok(Some(Credential::Password { user: user.into(), password: secret.into() }))
         }
+        // The helpers' protocol has no other way to say that there is no login than this text.
         _ if output.status.success() || String::from_utf8_lossy(&output.stdout).contains("not found") => Ok(None),
         _ => Err(format!("{program} failed ({})", output.status)),
     }

@@ -1,5 +1,5 @@
-//! A registry client that expects the worst: every wait has a time-out, every retry a bound, every reply a limit, and
-//! every download is checked against its digest.
+//! The registry client. Every wait has a time-out, every retry a bound and every reply a limit, and every download is
+//! checked against its digest.
 //!
 //! It speaks HTTP itself because oci-client cannot log in again after a 401, hides `Retry-After`, exchanges no
 //! identity token, and reads manifests without a limit.
@@ -8,11 +8,15 @@ mod auth;
 mod connection;
 mod credentials;
 mod dns;
+mod exchange;
 mod pull;
 mod push;
 mod reply;
-mod request;
 mod retry;
+mod send;
+mod session;
+mod stream;
+mod urls;
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -20,8 +24,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-pub use self::pull::{BlobStream, checked_stream};
-pub use self::push::{Uploaded, file_stream};
+pub use self::push::Uploaded;
+use self::session::{Access, Session};
+pub use self::stream::{BlobStream, checked_stream, file_stream};
 use crate::reference::Repository;
 
 #[derive(Clone)]
@@ -34,7 +39,7 @@ pub struct Settings {
     pub plain_http_hosts: Vec<String>,
     /// How long a request may go without progress.
     pub timeout: Duration,
-    /// Hears of each request and retry.
+    /// Is told of each request and retry.
     pub trace: Arc<dyn Fn(String) + Send + Sync>,
 }
 
@@ -44,14 +49,14 @@ pub struct Client(Arc<Inner>);
 struct Inner {
     settings: Settings,
     connections: connection::Connections,
-    sessions: Mutex<HashMap<(Repository, bool), Arc<auth::Session>>>,
+    sessions: Mutex<HashMap<(Repository, Access), Arc<Session>>>,
 }
 
 /// One repository of a registry.
 #[derive(Clone)]
 pub struct Remote {
     client: Arc<Inner>,
-    session: Arc<auth::Session>,
+    session: Arc<Session>,
 }
 
 impl Client {
@@ -60,18 +65,17 @@ impl Client {
     }
 
     pub fn for_pull(&self, repository: &Repository) -> Remote {
-        self.remote(repository, false)
+        self.remote(repository, Access::Pull)
     }
 
     pub fn for_push(&self, repository: &Repository) -> Remote {
-        self.remote(repository, true)
+        self.remote(repository, Access::Push)
     }
 
-    fn remote(&self, repository: &Repository, pushes: bool) -> Remote {
+    fn remote(&self, repository: &Repository, access: Access) -> Remote {
         let mut sessions = self.0.sessions.lock();
-        let session = sessions
-            .entry((repository.clone(), pushes))
-            .or_insert_with(|| Arc::new(auth::Session::new(repository, pushes)));
+        let session =
+            sessions.entry((repository.clone(), access)).or_insert_with(|| Arc::new(Session::new(repository, access)));
         Remote { client: Arc::clone(&self.0), session: Arc::clone(session) }
     }
 }

@@ -1,21 +1,19 @@
 //! Reads manifests and blobs.
 
 use bytes::Bytes;
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use reqwest::{Method, StatusCode, header};
-use sha2::{Digest as _, Sha256};
 
 use super::Remote;
+use super::exchange::Request;
 use super::reply::Reply;
-use super::request::Request;
 use super::retry::Tries;
+use super::session::Access;
+use super::stream::{BlobCheck, BlobStream};
 use crate::digest::Digest;
 use crate::error::{Error, Retry};
-use crate::image::{DOCKER, DOCUMENT_LIMIT, Descriptor, OCI};
 use crate::index::Documents;
-
-pub type BlobStream = BoxStream<'static, Result<Bytes, Error>>;
+use crate::manifest::{DOCKER, DOCUMENT_LIMIT, Descriptor, OCI};
 
 fn manifest_request(method: Method) -> Request<'static> {
     let mut request = Request::new(method);
@@ -33,7 +31,7 @@ impl Remote {
                 (StatusCode::OK, Ok(digest)) => Ok(Some(digest)),
                 (StatusCode::NOT_FOUND, _) => Ok(None),
                 // Artifactory answers 403 for a missing manifest. A true refusal shows at the push.
-                (StatusCode::FORBIDDEN, _) if self.session.pushes => Ok(None),
+                (StatusCode::FORBIDDEN, _) if self.session.access == Access::Push => Ok(None),
                 (StatusCode::OK | StatusCode::FORBIDDEN | StatusCode::METHOD_NOT_ALLOWED, _) => {
                     Ok(self.get_manifest(name).await?.map(Digest::of))
                 }
@@ -66,13 +64,13 @@ impl Remote {
 
     /// Resumes after a break. The last bytes are held back unless the whole matches its digest.
     pub fn blob(&self, blob: &Descriptor) -> BlobStream {
-        let download =
-            Download { remote: self.clone(), blob: blob.clone(), reply: None, got: 0, skip: 0, hasher: Sha256::new() };
+        let download = Download { remote: self.clone(), check: BlobCheck::new(blob), reply: None, bytes_to_skip: 0 };
         futures::stream::try_unfold(download, async |mut download| {
             let mut tries = Tries::default();
-            while download.got < download.blob.size {
+            while !download.check.is_complete() {
                 match download.next().await {
-                    Ok(chunk) => return Ok(Some((download.accept(chunk)?, download))),
+                    Ok(chunk) if download.check.accepts(&chunk) => return Ok(Some((chunk, download))),
+                    Ok(_) => return Err(download.remote.wrong_bytes(download.check.digest)),
                     Err(error) => tries.wait(&download.remote, error).await?,
                 }
             }
@@ -83,34 +81,18 @@ impl Remote {
 
     fn wrong_bytes(&self, digest: Digest) -> Error {
         let message = format!("{} sent bytes that do not match the digest {digest}", self.repository());
-        Error::new(message, "the registry or a proxy holds a damaged copy; push that image again").retry(Retry::Briefly)
+        Error::new(message, "the registry or a proxy holds a damaged copy; push that image again")
+            .retry(Retry::FewTimes)
     }
-}
-
-/// Holds back the last bytes, and gives `damaged` instead, unless the stream is exactly this blob.
-pub fn checked_stream(stream: BlobStream, blob: &Descriptor, damaged: Error) -> BlobStream {
-    let (digest, start) = (blob.digest, (stream, Sha256::new(), blob.size, damaged));
-    let chunks = futures::stream::try_unfold(start, move |(mut stream, mut hasher, left, damaged)| async move {
-        let Some(chunk) = stream.try_next().await? else { return if left == 0 { Ok(None) } else { Err(damaged) } };
-        hasher.update(&chunk);
-        match left.checked_sub(chunk.len() as u64) {
-            Some(left) if left > 0 || Digest(hasher.clone().finalize().into()) == digest => {
-                Ok(Some((chunk, (stream, hasher, left, damaged))))
-            }
-            _ => Err(damaged),
-        }
-    });
-    chunks.boxed()
 }
 
 struct Download {
     remote: Remote,
-    blob: Descriptor,
+    check: BlobCheck,
+    /// `None` at the start and after a break.
     reply: Option<Reply>,
-    got: u64,
-    /// What a server that ignores `Range` sends a second time.
-    skip: u64,
-    hasher: Sha256,
+    /// A server that ignores `Range` sends these a second time.
+    bytes_to_skip: u64,
 }
 
 impl Download {
@@ -120,33 +102,28 @@ impl Download {
             None => self.open().await?,
         };
         while let Some(mut chunk) = reply.chunk().await? {
-            let repeated = self.skip.min(chunk.len() as u64);
-            self.skip -= repeated;
+            let repeated = self.bytes_to_skip.min(chunk.len() as u64);
+            self.bytes_to_skip -= repeated;
             if repeated < chunk.len() as u64 {
                 self.reply = Some(reply);
                 return Ok(chunk.split_off(repeated as usize));
             }
         }
-        Err(self.remote.wrong_bytes(self.blob.digest))
+        Err(self.remote.wrong_bytes(self.check.digest))
     }
 
     async fn open(&mut self) -> Result<Reply, Error> {
         let mut request = Request::new(Method::GET);
-        request.headers.extend((self.got > 0).then(|| (header::RANGE, format!("bytes={}-", self.got))));
-        let reply = self.remote.send(&request, &format!("blobs/{}", self.blob.digest)).await?;
-        self.skip = match reply.status() {
-            StatusCode::OK => self.got,
+        if self.check.received > 0 {
+            request.headers.push((header::RANGE, format!("bytes={}-", self.check.received)));
+        }
+        let reply = self.remote.send(&request, &format!("blobs/{}", self.check.digest)).await?;
+        self.bytes_to_skip = match reply.status() {
+            StatusCode::OK => self.check.received,
             StatusCode::PARTIAL_CONTENT => 0,
             _ => return Err(reply.into_error().await),
         };
         Ok(reply)
-    }
-
-    fn accept(&mut self, chunk: Bytes) -> Result<Bytes, Error> {
-        self.hasher.update(&chunk);
-        self.got += chunk.len() as u64;
-        let is_right = self.got < self.blob.size || Digest(self.hasher.finalize_reset().into()) == self.blob.digest;
-        if is_right && self.got <= self.blob.size { Ok(chunk) } else { Err(self.remote.wrong_bytes(self.blob.digest)) }
     }
 }
 
@@ -156,7 +133,8 @@ impl Documents for Remote {
             Some(bytes) if Digest::of(&bytes) == digest => Ok(bytes),
             Some(_) => Err(self.wrong_bytes(digest)),
             None => {
-                let hint = "it may have been deleted; if the lock pins it, `podwright lock --update` moves on";
+                let hint =
+                    "it may have been deleted; if the lock pins it, `podwright lock --update` pins the current one";
                 Err(Error::new(format!("{} has no manifest {digest}", self.repository()), hint))
             }
         })

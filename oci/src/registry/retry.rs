@@ -8,7 +8,8 @@ use super::Remote;
 use crate::error::{Error, Retry};
 
 const MOST_TRIES: u32 = 15;
-const MOST_BRIEF_TRIES: u32 = 4;
+/// For faults that are `Retry::FewTimes`.
+const FEW_TRIES: u32 = 4;
 const LONGEST_BACKOFF: Duration = Duration::from_secs(3);
 /// The most that a registry may ask one request to wait, in all.
 const LONGEST_WAIT: Duration = Duration::from_secs(120);
@@ -17,7 +18,8 @@ const LONGEST_WAIT: Duration = Duration::from_secs(120);
 #[derive(Default)]
 pub(super) struct Tries {
     all: u32,
-    brief: u32,
+    /// Those that ended in a fault that is `Retry::FewTimes`.
+    unpromising: u32,
     waited: Duration,
 }
 
@@ -25,17 +27,19 @@ impl Tries {
     /// Waits before the next try, or gives the error back if there is to be none.
     pub(super) async fn wait(&mut self, remote: &Remote, mut error: Error) -> Result<(), Error> {
         self.all += 1;
-        self.brief += u32::from(error.retry == Retry::Briefly);
-        let backoff =
-            (Duration::from_millis(12) * (1 << self.all)).min(LONGEST_BACKOFF).mul_f64(0.75 + fastrand::f64() / 2.0);
+        if error.retry == Retry::FewTimes {
+            self.unpromising += 1;
+        }
+        let jitter = 0.75 + fastrand::f64() / 2.0;
+        let backoff = (Duration::from_millis(12) * (1 << self.all)).min(LONGEST_BACKOFF).mul_f64(jitter);
         let pause = match error.retry {
             Retry::Never => return Err(error),
             Retry::After(asked) => asked.max(backoff),
-            Retry::Briefly => backoff * 4,
-            Retry::Patiently => backoff,
+            Retry::FewTimes => backoff * 4,
+            Retry::ManyTimes => backoff,
         };
         self.waited = self.waited.saturating_add(pause);
-        if self.all == MOST_TRIES || self.brief == MOST_BRIEF_TRIES || self.waited > LONGEST_WAIT {
+        if self.all == MOST_TRIES || self.unpromising == FEW_TRIES || self.waited > LONGEST_WAIT {
             error.message += &format!(" (tries: {})", self.all);
             return Err(error.retry(Retry::Never));
         }

@@ -106,7 +106,7 @@ fn mount_paths(context: &Context) -> Vec<&str> {
 
 /// The image's `USER`, unless that is root.
 fn unprivileged_user(image: &Image) -> Option<String> {
-    let config: Value = serde_json::from_slice(image.config().1).ok()?;
+    let config: Value = serde_json::from_slice(image.config()).ok()?;
     let user = config["config"]["User"].as_str()?;
     let is_root = matches!(user.split(':').next(), Some("" | "0" | "root"));
     if is_root { None } else { Some(user.to_owned()) }

@@ -53,7 +53,7 @@ impl PatchInputs {
     }
 
     async fn placements(&self, context: &Context) -> Result<Vec<Arc<Placement>>, Failure> {
-        let config = String::from_utf8_lossy(self.base.image.config().1);
+        let config = String::from_utf8_lossy(self.base.image.config());
         let mut placements = Vec::new();
         for piece in self.pieces() {
             if is_new_folder(&piece.to.dest, &config) {

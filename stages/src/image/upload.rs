@@ -180,7 +180,7 @@ impl Uploader {
             if !missing.contains(&Part::Blob(digest)) {
                 return Ok(());
             }
-            let bytes = || stream::iter([Ok(image.config().1.to_vec().into())]).boxed();
+            let bytes = || stream::iter([Ok(image.config().to_vec().into())]).boxed();
             let open = || async { Ok(("configuration".to_owned(), bytes())) };
             self.upload_once(Blob { digest, size, mount_from: None }, open).await
         };

@@ -27,7 +27,7 @@ impl Settings {
                 variables.insert(name.to_owned(), value.to_owned());
             }
         }
-        let config: serde_json::Value = serde_json::from_slice(image.config().1).unwrap_or_default();
+        let config: serde_json::Value = serde_json::from_slice(image.config()).unwrap_or_default();
         Self { variables, user: config["config"]["User"].as_str().unwrap_or_default().to_owned() }
     }
 

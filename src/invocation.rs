@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
-use podwright_launch::{Cluster, Machine};
+use podwright_launch::{BackendSettings, capabilities, connect};
 use podwright_spec::{Backend, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
 use podwright_stages::{Explain, check_image, check_repository};
 use tokio_util::sync::CancellationToken;
@@ -214,13 +214,13 @@ impl Invocation {
     }
 
     pub(crate) fn backend_kind(&self, workflow: &Workflow) -> Result<Backend, Failure> {
-        Ok(self.named_backend(&RunLocation::of(workflow))?.unwrap_or(Backend::Local))
+        Ok(self.named_backend(&RunLocation::of(workflow))?.unwrap_or(Backend::DEFAULT))
     }
 
     /// For commands about runs, `--namespace` or `--context` means the cluster unless a backend is named.
     pub(crate) fn runs_backend_kind(&self, location: &RunLocation) -> Result<Backend, Failure> {
         let names_cluster = self.flags.namespace.is_some() || self.flags.context.is_some();
-        Ok(self.named_backend(location)?.unwrap_or(if names_cluster { Backend::Kubernetes } else { Backend::Local }))
+        Ok(self.named_backend(location)?.unwrap_or(if names_cluster { Backend::CLUSTER } else { Backend::DEFAULT }))
     }
 
     pub(crate) async fn backend(
@@ -228,9 +228,9 @@ impl Invocation {
         kind: Backend,
         location: &RunLocation,
     ) -> Result<Arc<dyn podwright_launch::Backend>, Failure> {
-        if kind != Backend::Kubernetes {
+        if !capabilities(kind).is_cluster {
             self.warn_of_cluster_flags(kind);
-            return Ok(Arc::new(self.machine()?));
+            return connect(kind, self.machine_settings()?).await.explained();
         }
         let context = match self.flag_or_variable(&self.flags.context, "PODWRIGHT_CONTEXT") {
             Some(context) => Some(context),
@@ -240,7 +240,7 @@ impl Invocation {
             Some(namespace) => Some(namespace),
             None => required(&location.namespace, CommonFlag::Namespace)?,
         };
-        Ok(Arc::new(Cluster::connect(context.as_deref(), namespace.as_deref()).await.explained()?))
+        connect(kind, BackendSettings { context, namespace, ..BackendSettings::default() }).await.explained()
     }
 
     /// For a command whose backend has no cluster.
@@ -253,8 +253,13 @@ impl Invocation {
         }
     }
 
-    pub(crate) fn machine(&self) -> Result<Machine, Failure> {
-        Ok(Machine::new(self.state_dir()?, own_program(), self.environment.get("CUDA_VISIBLE_DEVICES").cloned()))
+    pub(crate) fn machine_settings(&self) -> Result<BackendSettings, Failure> {
+        Ok(BackendSettings {
+            state_dir: self.state_dir()?,
+            program: own_program(),
+            visible_gpus: self.environment.get("CUDA_VISIBLE_DEVICES").cloned(),
+            ..BackendSettings::default()
+        })
     }
 
     pub(crate) fn cache_dir(&self) -> Result<PathBuf, Failure> {

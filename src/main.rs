@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use podwright_engine::Failure;
-use podwright_launch::{INTERNAL_COMMAND, State, run_internal};
+use podwright_launch::{INTERNAL_COMMAND, RunState, run_internal};
 use podwright_stages::Explain;
 use rustix::process::{Resource, WaitOptions, getrlimit, setrlimit, wait};
 
@@ -44,8 +44,8 @@ fn main() {
     }
     let arguments = Arguments::try_parse_from(&words).unwrap_or_else(|error| {
         if error.use_stderr() && words.iter().any(|word| word == "--json") {
-            let summary = Summary { status: State::Failed, error: Some(error.to_string()), ..Summary::default() };
-            Terminal::new(Verbosity::Quiet, true).print(&summary.to_json());
+            let summary = Summary { status: RunState::Failed, error: Some(error.to_string()), ..Summary::default() };
+            Terminal::new(Verbosity::Quiet, true).print_summary(&summary);
         }
         error.exit()
     });
@@ -132,18 +132,20 @@ fn conclude(invocation: &Invocation, mut summary: Summary, result: Result<(), Fa
     if let Err(fatal) = &result {
         code = report(terminal, fatal);
         summary.error = Some(fatal.to_string());
-        if !matches!(summary.status, State::Cancelled) {
-            summary.status = State::Failed;
+        if !matches!(summary.status, RunState::Cancelled) {
+            summary.status = RunState::Failed;
         }
     }
     if invocation.interrupt.is_cancelled() {
-        let is_left_running =
-            summary.jobs.values().any(|job| job.run.is_some() && matches!(job.state, State::Running | State::Pending));
+        let is_left_running = summary
+            .jobs
+            .values()
+            .any(|job| job.run.is_some() && matches!(job.state, RunState::Running | RunState::Pending));
         code = INTERRUPTED;
-        summary.status = if is_left_running { State::Running } else { State::Cancelled };
+        summary.status = if is_left_running { RunState::Running } else { RunState::Cancelled };
     }
     if invocation.json {
-        terminal.print(&summary.to_json());
+        terminal.print_summary(&summary);
     }
     if summary.is_worth_a_page
         && let Some(path) = invocation.variable("GITHUB_STEP_SUMMARY")

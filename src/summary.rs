@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use podwright_engine::{Outcome, Report};
-use podwright_launch::{Backend, Cause, Git, Record, State};
+use podwright_launch::{Backend, Cause, Fault, Manifests, RunRecord, RunState};
 use podwright_spec::{Job, Rank};
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 
 #[derive(Serialize)]
@@ -13,12 +13,16 @@ use serde_json::Value;
 pub(crate) struct Summary {
     pub version: u32,
     pub workflow: Option<String>,
-    pub status: State,
+    #[serde(serialize_with = "as_word")]
+    pub status: RunState,
     pub uploaded_bytes: u64,
     pub stages: Vec<StageSummary>,
     pub jobs: BTreeMap<String, JobSummary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Of `render`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub objects: Option<RenderedObjects>,
     /// What single commands add.
     #[serde(flatten)]
     pub more: BTreeMap<&'static str, Value>,
@@ -32,11 +36,12 @@ impl Default for Summary {
         Self {
             version: 1,
             workflow: None,
-            status: State::Succeeded,
+            status: RunState::Succeeded,
             uploaded_bytes: 0,
             stages: Vec::new(),
             jobs: BTreeMap::new(),
             error: None,
+            objects: None,
             more: BTreeMap::new(),
             is_worth_a_page: false,
         }
@@ -55,12 +60,13 @@ pub(crate) struct StageSummary {
 #[derive(Default, Serialize)]
 pub(crate) struct JobSummary {
     pub run: Option<String>,
-    pub state: State,
+    #[serde(serialize_with = "as_word")]
+    pub state: RunState,
     pub attempts: u32,
     pub output: Option<String>,
-    pub git: Option<Git>,
+    pub git: Option<GitSummary>,
     /// Why the run failed.
-    pub cause: Option<Cause>,
+    pub cause: Option<CauseSummary>,
     pub ranks: Vec<RankSummary>,
 }
 
@@ -75,15 +81,61 @@ pub(crate) struct RankSummary {
     pub exit_code: Option<i32>,
 }
 
-impl Summary {
-    pub(crate) fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).unwrap_or_default() + "\n"
-    }
+#[derive(Serialize)]
+pub(crate) struct GitSummary {
+    pub commit: String,
+    pub dirty: bool,
+}
 
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct CauseSummary {
+    attempt: u32,
+    fault: &'static str,
+    rank: Option<usize>,
+    node: Option<String>,
+    exit_code: Option<i32>,
+    detail: String,
+    last_lines: Vec<String>,
+}
+
+/// Each object is made as it is written, since all together may not fit the memory.
+pub(crate) struct RenderedObjects(pub Vec<Box<dyn Manifests>>);
+
+impl Serialize for RenderedObjects {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_seq(self.0.iter().flat_map(|manifests| manifests.objects()))
+    }
+}
+
+fn as_word<S: Serializer>(state: &RunState, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(state)
+}
+
+impl From<&Cause> for CauseSummary {
+    fn from(cause: &Cause) -> Self {
+        let Cause { attempt, fault, rank, node, exit_code, detail, last_lines } = cause.clone();
+        let fault = match fault {
+            Fault::Exit => "exit",
+            Fault::OutOfMemory => "outOfMemory",
+            Fault::Evicted => "evicted",
+            Fault::Deleted => "deleted",
+            Fault::NodeLost => "nodeLost",
+            Fault::CannotStart => "cannotStart",
+            Fault::Refused => "refused",
+            Fault::StartTimeout => "startTimeout",
+            Fault::Timeout => "timeout",
+        };
+        Self { attempt, fault, rank, node, exit_code, detail, last_lines }
+    }
+}
+
+impl Summary {
     /// Makes this the summary of one run.
-    pub(crate) fn describe_run(&mut self, record: &Record, backend: &dyn Backend) {
-        (self.workflow, self.status) = (Some(record.run.workflow.clone()), record.status.state());
-        self.jobs.insert(record.run.job.clone(), JobSummary::of_run(record, backend));
+    pub(crate) fn describe_run(&mut self, record: &RunRecord, backend: &dyn Backend) {
+        self.workflow = Some(record.run.plan.workflow.clone());
+        self.status = record.status.state();
+        self.jobs.insert(record.run.plan.job.clone(), JobSummary::of_run(record, backend));
     }
 }
 
@@ -118,11 +170,12 @@ impl JobSummary {
         Self { ranks: ranks(&job.ranks, |shape| images.get(shape).cloned().flatten()), ..Self::default() }
     }
 
-    pub(crate) fn of_run(Record { run, status }: &Record, backend: &dyn Backend) -> Self {
-        let mut ranks = ranks(&run.gang.ranks, |shape| run.gang.shapes[shape].image.clone());
+    pub(crate) fn of_run(RunRecord { run, status }: &RunRecord, backend: &dyn Backend) -> Self {
+        let mut ranks = ranks(&run.gang().ranks, |shape| run.gang().shapes[shape].payload.image().map(str::to_owned));
         for rank in &mut ranks {
             if let Some(result) = status.ranks.get(&rank.rank) {
-                (rank.node, rank.exit_code) = (result.node.clone(), result.exit_code);
+                rank.node = result.node.clone();
+                rank.exit_code = result.exit_code;
             }
         }
         Self {
@@ -130,8 +183,8 @@ impl JobSummary {
             state: status.state(),
             attempts: status.attempt,
             output: backend.output_folder(run),
-            git: run.git.clone(),
-            cause: status.causes.last().filter(|_| status.state() == State::Failed).cloned(),
+            git: run.git.clone().map(|git| GitSummary { commit: git.commit, dirty: git.dirty }),
+            cause: status.causes.last().filter(|_| status.state() == RunState::Failed).map(CauseSummary::from),
             ranks,
         }
     }

@@ -21,7 +21,7 @@ impl Failure {
         Self { is_misuse: true, ..Self::new(message, hint) }
     }
 
-    pub(crate) fn internal(cause: impl std::fmt::Display) -> Self {
+    pub fn internal(cause: impl std::fmt::Display) -> Self {
         Self::new(format!("internal error: {cause}"), "this is a bug in Podwright; please report it")
     }
 

@@ -1,148 +1,138 @@
-//! What the supervisor needs from a place where ranks run.
+//! What a backend offers: a store of records, and a way to run ranks.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use podwright_spec::BackendNeeds;
+use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
-use crate::logs::Lines;
-use crate::record::{Fault, Millis, Record, Run, Status};
+use crate::observer::{LineBuffer, Observer};
+use crate::plan::SupervisorImage;
+use crate::rank::{RankId, RankStatus};
+use crate::record::{Run, RunRecord, RunStatus};
 
-/// How long a rank has between SIGTERM and SIGKILL, unless its `pod` says otherwise.
-pub(crate) const GRACE: Duration = Duration::from_secs(5);
-/// The detail of a rank that has its place and is being set up.
-pub(crate) const STARTING: &str = "starting";
+/// The hidden subcommand with which Podwright starts its own keepers and supervisors.
+pub const INTERNAL_COMMAND: &str = "internal";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct RankId {
-    pub attempt: u32,
-    pub rank: usize,
+/// What a backend needs and supports. It is known without connecting.
+#[derive(Clone, Copy)]
+pub struct Capabilities {
+    pub delivery: Delivery,
+    /// Whether ranks and records are in a cluster, and not on this machine. Only then do `storage` and the
+    /// `kubernetes` section apply.
+    pub is_cluster: bool,
+    /// Whether a detached run's supervisor runs from an image.
+    pub needs_supervisor_image: bool,
 }
 
-/// Whether what a rank waits for can be expected to come.
+/// How the code reaches the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Hope {
-    Good,
-    Slim,
-    None,
+pub enum Delivery {
+    /// As files in the state folder.
+    Files,
+    /// As an image that is loaded into a container engine.
+    LoadedImage,
+    /// As an image in a registry.
+    PushedImage,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum RankState {
-    Waiting(Hope),
-    Running,
-    /// Its node has gone silent.
-    Unreachable,
-    Succeeded,
-    Failed(Fault),
+impl Capabilities {
+    pub fn needs(self) -> BackendNeeds {
+        BackendNeeds { command: self.delivery == Delivery::Files, storage_for_outputs: self.is_cluster }
+    }
 }
 
-/// A rank, as its backend reports it.
-#[derive(Clone, Debug, PartialEq)]
-pub struct Seen {
-    pub id: RankId,
-    pub state: RankState,
-    /// Why it waits or failed.
-    pub detail: String,
-    pub node: Option<String>,
-    pub exit_code: Option<i32>,
-    pub(crate) ended: Option<Millis>,
-    /// Something of it runs, or may yet.
-    pub(crate) alive: bool,
-    /// If it has been told to stop: how long that may take.
-    pub(crate) stopping: Option<Duration>,
-    /// When this supervisor first saw it so.
-    pub(crate) since: Millis,
-}
-
-impl Seen {
-    pub(crate) fn new(id: RankId, state: RankState) -> Self {
-        Self {
-            id,
-            state,
-            detail: String::new(),
-            node: None,
-            exit_code: None,
-            ended: None,
-            alive: true,
-            stopping: None,
-            since: 0,
-        }
-    }
-
-    /// Whether it waits only for what every rank does, for a moment.
-    pub fn is_routine(&self) -> bool {
-        self.state == RankState::Waiting(Hope::Good) && (self.detail.is_empty() || self.detail == STARTING)
-    }
-
-    pub(crate) fn has_started(&self) -> bool {
-        matches!(self.state, RankState::Running | RankState::Unreachable) || self.exit_code.is_some()
-    }
+/// What is needed to connect. Each backend takes the fields that apply to it.
+#[derive(Clone, Default)]
+pub struct BackendSettings {
+    pub state_dir: PathBuf,
+    /// Podwright's own executable.
+    pub program: PathBuf,
+    /// The caller's `CUDA_VISIBLE_DEVICES`.
+    pub visible_gpus: Option<String>,
+    pub context: Option<String>,
+    pub namespace: Option<String>,
+    /// Whether this process is a supervisor that Podwright started, and so has the variables of the run's launch.
+    pub is_detached_supervisor: bool,
 }
 
 #[derive(Clone, Copy, Default)]
-pub struct Filter<'a> {
-    /// A workflow and one of its jobs.
-    pub job: Option<(&'a str, &'a str)>,
-    pub key: Option<&'a str>,
+pub struct RunFilter<'a> {
+    pub workflow: Option<&'a str>,
+    pub job: Option<&'a str>,
 }
 
-#[async_trait]
-pub trait Observer: Send + Sync {
-    fn changed(&self, record: &Record, ranks: &[Seen]);
-    fn warn(&self, message: String);
-    /// Whole lines, each ending in `\n` or `\r`.
-    async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>);
+impl RunFilter<'_> {
+    pub(crate) fn matches(&self, run: &Run) -> bool {
+        self.workflow.is_none_or(|workflow| workflow == run.plan.workflow)
+            && self.job.is_none_or(|job| job == run.plan.job)
+    }
+}
+
+/// The objects that a run would create. They are made one at a time, since all together may not fit the memory.
+pub trait Manifests: Send + Sync {
+    fn objects(&self) -> Box<dyn Iterator<Item = Value> + '_>;
 }
 
 #[async_trait]
 pub trait Backend: Send + Sync {
     /// Leaves out records that cannot be read.
-    async fn list(&self, filter: Filter<'_>) -> Result<Vec<Record>, Error>;
+    async fn list(&self, filter: RunFilter<'_>) -> Result<Vec<RunRecord>, Error>;
 
-    async fn load(&self, name: &str) -> Result<Option<Record>, Error>;
+    async fn load(&self, name: &str) -> Result<Option<RunRecord>, Error>;
 
     /// Refuses a run that cannot work here, and returns warnings for one that can.
     async fn check(&self, run: &Run) -> Result<Vec<String>, Error>;
 
-    /// Stores a new record. False if the name is taken.
-    async fn insert(&self, record: &Record) -> Result<bool, Error>;
+    /// Slower checks, which are worth their time before a live run is cancelled to make room for this one.
+    async fn dry_run(&self, _run: &Run) -> Result<(), Error> {
+        Ok(())
+    }
 
-    /// Removes a finished run with its logs. Its output stays.
-    async fn remove(&self, record: &Record) -> Result<(), Error>;
+    /// Stores a new record, and opens it for the command that launches it. `None` if the name is taken.
+    async fn insert(&self, record: &RunRecord) -> Result<Option<Box<dyn RunHandle>>, Error>;
 
-    /// The run's output folder, as its ranks name it or, on this machine, as the user does.
+    /// Removes a run that has no live ranks, with its logs. Its output stays.
+    async fn remove(&self, record: &RunRecord) -> Result<(), Error>;
+
+    /// The run's output folder: as its ranks see it, or on this machine as the user does.
     fn output_folder(&self, run: &Run) -> Option<String>;
 
     /// False if the output is known to be gone.
     fn has_output(&self, run: &Run) -> bool;
 
-    /// Leaves a supervisor behind. On Kubernetes it runs `image`, on nodes of the architecture if one is given.
-    async fn detach(&self, record: &Record, image: Option<(&str, Option<&str>)>) -> Result<(), Error>;
+    /// The identity of the run that last took over this output folder.
+    async fn output_owner(&self, output: &str) -> Result<Option<String>, Error>;
 
-    async fn open(&self, record: Record) -> Result<Box<dyn Site>, Error>;
+    /// Makes the run the owner of its output folder, atomically. False if the owner is no longer `expected`.
+    async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
 
-    /// Reads a rank's log from its start, and goes on until `ended` is cancelled.
-    async fn read_log(&self, run: &Run, id: RankId, ended: &CancellationToken, lines: &mut Lines) -> Result<(), Error>;
+    async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
 
-    /// The end of a rank's log, if it can be had quickly.
+    /// Reads a rank's log from its start, and follows it until `ended` is cancelled.
+    async fn read_log(
+        &self,
+        run: &Run,
+        id: RankId,
+        ended: &CancellationToken,
+        lines: &mut LineBuffer,
+    ) -> Result<(), Error>;
+
+    /// The end of a rank's log, if it can be read quickly.
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8>;
 }
 
-/// One run at its backend. What it reports may lag behind, except just after `refresh`. Every action may be repeated,
-/// by this supervisor or another.
+/// One run at its backend. What it reports may be out of date, except just after `refresh`. Every action is safe to
+/// repeat, by this supervisor or another.
 #[async_trait]
-pub trait Site: Send {
-    fn record(&self) -> &Record;
-    fn ranks(&self) -> Vec<Seen>;
-    /// How much later than another's a rank's end may become known.
-    fn lag(&self) -> Duration;
-
-    /// Makes it known that the run has a supervisor, for as long as this lives.
-    fn announce(&mut self) -> Result<(), Error> {
-        Ok(())
-    }
+pub trait RunHandle: Send {
+    fn record(&self) -> &RunRecord;
+    fn ranks(&self) -> Vec<RankStatus>;
+    /// Two ranks that end at the same moment may be reported this far apart.
+    fn reporting_lag(&self) -> Duration;
 
     /// Reads the record, then the ranks.
     async fn refresh(&mut self) -> Result<(), Error>;
@@ -150,12 +140,20 @@ pub trait Site: Send {
     async fn wait(&mut self) -> Result<(), Error>;
 
     /// Replaces the status, unless someone else has done so since it was read.
-    async fn store(&mut self, status: Status) -> Result<(), Error>;
-    /// Makes the attempt's addresses and then these ranks, stopping early if `cancel` is cancelled.
-    async fn create(&mut self, ranks: &[usize], cancel: &CancellationToken) -> Result<(), Error>;
+    async fn store(&mut self, status: RunStatus) -> Result<(), Error>;
+    /// Creates what the attempt's ranks share and then these ranks. It stops early if `cancel` is cancelled.
+    async fn create(
+        &mut self,
+        ranks: &[usize],
+        cancel: &CancellationToken,
+        observer: &dyn Observer,
+    ) -> Result<(), Error>;
     async fn stop(&mut self, ranks: &[RankId]) -> Result<(), Error>;
-    /// Gives up on ranks that cannot confirm their end.
+    /// Gives up on ranks that do not confirm that they have stopped.
     async fn abandon(&mut self, ranks: &[RankId]) -> Result<(), Error>;
-    /// Takes away an attempt's addresses.
+    /// Removes what an attempt's ranks shared: their addresses, host files and keys.
     async fn release(&mut self, attempt: u32) -> Result<(), Error>;
+
+    /// Starts a supervisor that outlives this process.
+    async fn detach(&mut self, image: Option<&SupervisorImage>, observer: &dyn Observer) -> Result<(), Error>;
 }

@@ -7,25 +7,31 @@ use std::path::Path;
 pub struct Error {
     pub message: String,
     pub hint: String,
-    pub(crate) kind: Kind,
+    pub(crate) kind: ErrorKind,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Kind {
-    Lasting,
+pub(crate) enum ErrorKind {
+    Permanent,
     /// Trying again may work.
-    Passing,
+    Transient,
+    /// Trying again may work once another run has ended.
+    OverQuota,
     /// The request was wrong.
     Misuse,
 }
 
 impl Error {
     pub(crate) fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: hint.into(), kind: Kind::Lasting }
+        Self { message: message.into(), hint: hint.into(), kind: ErrorKind::Permanent }
+    }
+
+    pub(crate) fn transient(message: impl Into<String>, hint: impl Into<String>) -> Self {
+        Self { kind: ErrorKind::Transient, ..Self::new(message, hint) }
     }
 
     pub(crate) fn misuse(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { kind: Kind::Misuse, ..Self::new(message, hint) }
+        Self { kind: ErrorKind::Misuse, ..Self::new(message, hint) }
     }
 
     pub(crate) fn io<'a>(action: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Self + 'a {
@@ -35,7 +41,11 @@ impl Error {
         }
     }
 
+    pub(crate) fn is_transient(&self) -> bool {
+        self.kind == ErrorKind::Transient
+    }
+
     pub fn is_misuse(&self) -> bool {
-        self.kind == Kind::Misuse
+        self.kind == ErrorKind::Misuse
     }
 }

@@ -5,39 +5,37 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::backend::{Backend, Observer};
+use crate::backend::BackendSettings;
+use crate::backends::{KEEPER_TASK, StateFolder, backend_with_supervisor_task, connect, run_keeper};
 use crate::error::Error;
-use crate::kubernetes::Cluster;
-use crate::machine::{self, Machine};
-use crate::supervisor::{Attendance, attend};
+use crate::observer::Observer;
+use crate::supervisor::{SuperviseOptions, supervise};
 
-pub const INTERNAL_COMMAND: &str = "internal";
-pub(crate) const KEEP: &str = "keep";
-pub(crate) const SUPERVISE_HERE: &str = "supervise-here";
-pub(crate) const SUPERVISE_CLUSTER: &str = "supervise-cluster";
-
-/// `program` is this executable, and `arguments` are those after [`INTERNAL_COMMAND`].
+/// `program` is this executable. The arguments are a task, a state folder or namespace, and a rank's folder or a run.
 pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn Observer>) -> Result<(), Error> {
-    let [task, place, subject] = arguments else { return Err(not_for_people()) };
+    let not_for_users = || Error::misuse("this command is Podwright's own", "see `podwright --help`");
+    let [task, location, subject] = arguments else { return Err(not_for_users()) };
     // Leaves the terminal, whose Ctrl-C and hang-up are not meant for this process.
     _ = rustix::process::setsid();
-    let machine = || Machine::new(place.into(), program.clone(), None);
-    if task == KEEP {
-        return machine::keep(&machine(), Path::new(subject));
+    if task == KEEPER_TASK {
+        return run_keeper(&StateFolder::new(location.into()), &program, Path::new(subject));
     }
+    let kind = backend_with_supervisor_task(task).ok_or_else(not_for_users)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io("start", &program))?;
+    let settings = BackendSettings {
+        state_dir: location.into(),
+        program,
+        visible_gpus: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
+        context: None,
+        namespace: location.to_str().map(str::to_owned),
+        is_detached_supervisor: true,
+    };
     runtime.block_on(async {
-        let backend: Arc<dyn Backend> = match task.to_str() {
-            Some(SUPERVISE_HERE) => Arc::new(machine()),
-            Some(SUPERVISE_CLUSTER) => Arc::new(Cluster::connect(None, place.to_str()).await?),
-            _ => return Err(not_for_people()),
-        };
-        let Some(record) = backend.load(&subject.to_string_lossy()).await? else { return Ok(()) };
-        attend(&backend, record, &Attendance::new(observer)).await.map(drop)
+        let backend = connect(kind, settings).await?;
+        if let Some(record) = backend.load(&subject.to_string_lossy()).await? {
+            supervise(&backend, record, &SuperviseOptions::new(observer)).await?;
+        }
+        Ok(())
     })
-}
-
-fn not_for_people() -> Error {
-    Error::misuse("this command is Podwright's own", "see `podwright --help`")
 }

@@ -1,25 +1,40 @@
-//! Launches a gang of ranks and sees it to its end, as processes, containers or pods, under one supervisor.
+//! Launches a job's plan as a gang of ranks and supervises it to its end: as processes, containers or pods.
 //!
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
 mod backend;
-mod claim;
+mod backends;
 mod error;
 mod framework;
 mod internal;
-mod kubernetes;
+mod launch;
 mod logs;
-mod machine;
+mod lookup;
 mod names;
+mod observer;
+mod output_owner;
+mod plan;
+mod rank;
 mod record;
+mod request;
+mod retention;
+mod stored;
 mod supervisor;
 
-pub use backend::{Backend, Filter, Hope, Observer, RankId, RankState, Seen};
-pub use claim::{Claim, Request, claim, reusable};
+pub use backend::{Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter};
+pub use backends::{
+    ContainerEngine, FolderHold, StateFolder, SweepOptions, Swept, capabilities, connect, make_read_only, render,
+};
 pub use error::Error;
-pub use internal::{INTERNAL_COMMAND, run_internal};
-pub use kubernetes::{Cluster, render};
+pub use internal::run_internal;
+pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};
-pub use machine::{Engine, Machine};
-pub use record::{Cause, Fault, Files, Gang, Git, Phase, Record, Run, Shape, State, Status, now};
-pub use supervisor::{Attendance, SLIM_HOPE_WAIT, attend};
+pub use lookup::{Decision, LaunchReason, RunLookup, look_up};
+pub use observer::Observer;
+pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
+pub use rank::{Blocker, Fault, RankId, RankState, RankStatus, Recovery};
+pub use record::{Cause, Git, Phase, Run, RunRecord, RunState, RunStatus, now};
+pub use request::{NeededRuns, RunRequest};
+pub use retention::runs_still_needed;
+pub use stored::{decode_plan, encode_plan};
+pub use supervisor::{RECOVERY_TIMEOUT, SuperviseOptions, supervise};

@@ -1,114 +1,87 @@
-//! A run's record: what was launched, which never changes, and how far it has come.
-//!
-//! Users keep these, so every later release must read them. A new field needs a default; any other change needs a new
-//! version and a migration.
+//! A run's record: what was launched, which never changes, and how far it has come. `stored` has its format on disk.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use podwright_spec::{Framework, Policy, Rank, Settings};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
-
-use crate::backend::{RankState, Seen};
-use crate::error::Error;
-
-pub(crate) const VERSION: u32 = 1;
-
-/// Milliseconds since 1970.
-pub(crate) type Millis = u64;
+use crate::names::{shorten, with_suffix};
+use crate::plan::{Gang, JobPlan};
+use crate::rank::{Fault, Millis, RankState, RankStatus};
 
 pub fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
 }
 
 #[derive(Clone, Debug)]
-pub struct Record {
+pub struct RunRecord {
     pub run: Arc<Run>,
-    pub status: Status,
+    pub status: RunStatus,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// One launch of a plan.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Run {
-    pub(crate) version: u32,
     pub name: String,
-    /// Tells apart runs that had the same name before and after a `gc`.
+    /// Random. It tells apart runs that had the same name before and after a `gc`.
     pub id: String,
-    pub workflow: String,
-    pub job: String,
     pub key: String,
+    /// Counts the runs with this key.
     pub(crate) number: u32,
     pub created: Millis,
+    pub plan: Arc<JobPlan>,
     /// The name of the output folder. A run that resumes another has that run's.
     pub output: String,
+    /// The output folders of all jobs upstream, by job.
+    pub inputs: BTreeMap<String, String>,
+    /// The identity of each run that this one needs directly, by job.
+    pub(crate) needed_runs: BTreeMap<String, String>,
     pub git: Option<Git>,
-    pub gang: Gang,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Git {
     pub commit: String,
     pub dirty: bool,
 }
 
-/// Everything that decides what the ranks do.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Gang {
-    pub backend: podwright_spec::Backend,
-    pub policy: Policy,
-    pub ranks: Vec<Rank>,
-    pub shapes: Vec<Shape>,
-    /// The output folders of the jobs that came before, by job.
-    pub inputs: BTreeMap<String, String>,
-    pub storage: Option<Value>,
-    pub service_account: Option<String>,
-    pub image_pull_secrets: Vec<String>,
-    /// The program that runs containers.
-    pub engine: Option<String>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Shape {
-    pub settings: Settings,
-    pub image: Option<String>,
-    pub architecture: Option<String>,
-    /// What a local rank has in place of an image.
-    pub files: Option<Files>,
-}
-
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Files {
-    /// Names a folder that is laid out as the image's root would be.
-    pub id: String,
-    /// Folders in it to put first in variables such as `PATH`.
-    pub search_paths: BTreeMap<String, Vec<String>>,
-}
-
-impl Gang {
-    pub fn shape(&self, rank: usize) -> &Shape {
-        &self.shapes[self.ranks[rank].shape]
+impl Run {
+    pub fn gang(&self) -> &Gang {
+        &self.plan.gang
     }
 
-    /// `role-index`, as in the prefix of its output.
-    pub fn label(&self, rank: usize) -> String {
-        format!("{}-{}", self.ranks[rank].role, self.ranks[rank].index)
+    /// The run's name and id; a later run with the same name has another.
+    pub(crate) fn identity(&self) -> String {
+        format!("{} {}", self.name, self.id)
     }
 
-    /// Whether the gang can succeed while this rank still runs.
-    pub(crate) fn only_serves(&self, rank: usize) -> bool {
-        self.ranks[rank].helper || (self.policy.framework == Framework::Mpi && rank > 0)
+    /// Whether its output folder was made by an earlier run.
+    pub(crate) fn is_resumed(&self) -> bool {
+        self.output != format!("{}-{}", self.name, self.id)
+    }
+
+    /// The name of one of an attempt's objects. It is new, so no DNS cache holds it and no rank of another attempt
+    /// knows it.
+    pub(crate) fn object_name(&self, attempt: u32, part: &str) -> String {
+        // A Service's name must begin with a letter.
+        let letter = if self.name.starts_with(|c: char| c.is_ascii_digit()) { "r" } else { "" };
+        with_suffix(&format!("{letter}{}", self.name), &format!("{}-a{attempt}-{}", shorten(part, 28), self.id))
+    }
+
+    /// The name of a rank's pod or container.
+    pub(crate) fn rank_name(&self, attempt: u32, rank: usize) -> String {
+        self.object_name(attempt, &self.host_name(rank))
+    }
+
+    pub(crate) fn host_name(&self, rank: usize) -> String {
+        let rank = &self.gang().ranks[rank];
+        with_suffix(&rank.role, &rank.index.to_string())
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub struct Status {
-    /// Grows with each change, so that of two views the later is known.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunStatus {
+    /// Grows with each change, so that the later of two copies is known.
     pub(crate) serial: u64,
     pub attempt: u32,
     pub phase: Phase,
@@ -122,21 +95,21 @@ pub struct Status {
     pub ranks: BTreeMap<usize, RankResult>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Phase {
-    /// A rank that does not exist is yet to be made.
+    /// A rank that does not exist has yet to be created.
     Creating,
-    /// A rank that does not exist was deleted.
+    /// All ranks were created, so one that does not exist was deleted.
     Launched,
-    /// Ends in this state, or with `None` in another attempt.
-    Stopping(Option<State>),
-    Finished(State),
+    /// The ranks are being stopped, and another attempt follows.
+    Restarting,
+    /// The ranks are being stopped, and the run then ends in this state.
+    Stopping(RunState),
+    Finished(RunState),
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum State {
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum RunState {
     #[default]
     Pending,
     Running,
@@ -145,36 +118,15 @@ pub enum State {
     Cancelled,
 }
 
-impl std::fmt::Display for State {
-    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        out.pad(&format!("{self:?}").to_lowercase())
-    }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct RankResult {
     pub node: Option<String>,
     pub exit_code: Option<i32>,
     pub succeeded: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
-pub enum Fault {
-    Exit,
-    OutOfMemory,
-    Evicted,
-    Deleted,
-    NodeLost,
-    CannotStart,
-    Refused,
-    StartTimeout,
-    Timeout,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+/// Why an attempt failed.
+#[derive(Clone, Debug, PartialEq)]
 pub struct Cause {
     pub attempt: u32,
     pub fault: Fault,
@@ -185,21 +137,33 @@ pub struct Cause {
     pub last_lines: Vec<String>,
 }
 
+impl Phase {
+    pub fn is_stopping(self) -> bool {
+        matches!(self, Self::Restarting | Self::Stopping(_))
+    }
+}
+
+impl fmt::Display for RunState {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(match self {
+            Self::Pending => "pending",
+            Self::Running => "running",
+            Self::Succeeded => "succeeded",
+            Self::Failed => "failed",
+            Self::Cancelled => "cancelled",
+        })
+    }
+}
+
 impl Cause {
     pub fn describe(&self, gang: &Gang) -> String {
-        let who = self.rank.filter(|rank| *rank < gang.ranks.len()).map_or_else(
-            || "the gang".to_owned(),
-            |rank| {
-                format!(
-                    "rank {rank} ({}){}",
-                    gang.label(rank),
-                    self.node.as_ref().map_or(String::new(), |node| format!(" on {node}"))
-                )
-            },
-        );
-        let limit =
-            |seconds: Option<u64>| humantime::format_duration(std::time::Duration::from_secs(seconds.unwrap_or(0)));
-        let what = match (self.fault, self.exit_code) {
+        let subject = match (self.rank.filter(|rank| *rank < gang.ranks.len()), &self.node) {
+            (Some(rank), Some(node)) => format!("rank {rank} ({}) on {node}", gang.label(rank)),
+            (Some(rank), None) => format!("rank {rank} ({})", gang.label(rank)),
+            (None, _) => "the gang".to_owned(),
+        };
+        let limit = |seconds: Option<u64>| humantime::format_duration(Duration::from_secs(seconds.unwrap_or(0)));
+        let event = match (self.fault, self.exit_code) {
             (Fault::Exit, Some(code)) => format!("exited with code {code}"),
             (Fault::Exit, None) => "failed".to_owned(),
             (Fault::OutOfMemory, _) => "ran out of memory".to_owned(),
@@ -213,13 +177,16 @@ impl Cause {
             }
             (Fault::Timeout, _) => format!("ran past the timeout of {}", limit(gang.policy.timeout_seconds)),
         };
-        if self.detail.is_empty() { format!("{who} {what}") } else { format!("{who} {what}: {}", self.detail) }
+        if self.detail.is_empty() {
+            format!("{subject} {event}")
+        } else {
+            format!("{subject} {event}: {}", self.detail)
+        }
     }
 }
 
-impl Status {
+impl RunStatus {
     pub(crate) fn new(now: Millis) -> Self {
-        let (causes, ranks) = (Vec::new(), BTreeMap::new());
         Self {
             serial: 0,
             attempt: 1,
@@ -227,65 +194,33 @@ impl Status {
             attempt_began: now,
             started: None,
             finished: None,
-            causes,
-            ranks,
+            causes: Vec::new(),
+            ranks: BTreeMap::new(),
         }
     }
 
-    pub fn state(&self) -> State {
+    pub fn state(&self) -> RunState {
         match self.phase {
             Phase::Finished(state) => state,
-            _ if self.started.is_some() => State::Running,
-            _ => State::Pending,
+            _ if self.started.is_some() => RunState::Running,
+            _ => RunState::Pending,
         }
     }
 
-    /// Takes in what is seen of this attempt's ranks.
-    pub fn note_results<'a>(&mut self, ranks: impl IntoIterator<Item = &'a Seen>) {
-        for seen in ranks {
-            let result = self.ranks.entry(seen.id.rank).or_default();
-            result.node = seen.node.clone().or(result.node.take());
-            result.exit_code = seen.exit_code.or(result.exit_code);
-            // A rank that is told to stop may exit with 0.
-            result.succeeded |= seen.state == RankState::Succeeded && self.phase == Phase::Launched;
+    /// Copies the nodes and exit codes of this attempt's ranks into the status.
+    pub fn note_results<'a>(&mut self, ranks: impl IntoIterator<Item = &'a RankStatus>) {
+        for rank in ranks {
+            let result = self.ranks.entry(rank.id.rank).or_default();
+            result.node = rank.node.clone().or(result.node.take());
+            result.exit_code = rank.exit_code.or(result.exit_code);
+            // A rank that is told to stop may exit with 0, which is no success.
+            if rank.state == RankState::Succeeded && self.phase == Phase::Launched {
+                result.succeeded = true;
+            }
         }
     }
 
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Finished(_))
-    }
-}
-
-pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    // These types have no map whose keys JSON cannot hold.
-    serde_json::to_vec(value).unwrap_or_default()
-}
-
-pub(crate) fn decode<T: DeserializeOwned>(name: &str, bytes: &[u8]) -> Result<T, Error> {
-    serde_json::from_slice(bytes).map_err(|error| damaged(name, &error.to_string()))
-}
-
-fn damaged(name: &str, detail: &str) -> Error {
-    Error::new(format!("the record of run {name} is damaged: {detail}"), "launch the job anew")
-}
-
-impl Run {
-    pub(crate) fn decode(name: &str, bytes: &[u8]) -> Result<Self, Error> {
-        #[derive(Deserialize)]
-        struct Versioned {
-            version: u32,
-        }
-        let Versioned { version } = decode(name, bytes)?;
-        if version > VERSION {
-            return Err(Error::new(
-                format!("run {name} has a record of version {version}"),
-                "upgrade Podwright to read it",
-            ));
-        }
-        let run: Self = decode(name, bytes)?;
-        let is_whole =
-            !run.gang.ranks.is_empty() && run.gang.ranks.iter().all(|rank| rank.shape < run.gang.shapes.len());
-        let is_safe = run.name == name && crate::names::is_name(&run.output);
-        if is_whole && is_safe { Ok(run) } else { Err(damaged(name, "its parts do not agree")) }
     }
 }

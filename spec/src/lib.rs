@@ -17,6 +17,7 @@ mod template;
 mod values;
 mod yaml;
 
+pub use backend_check::BackendNeeds;
 pub use base::{Base, Dockerfile, Steps};
 pub use fragment::merge_fragment;
 pub use import::{Imported, import_kubeflow};
@@ -25,5 +26,5 @@ pub use problem::{Problem, Problems, Source, Span};
 pub use read::{Options, RunLocation, Setting, load};
 pub use schema::json_schema;
 pub use suggestions::suggest;
-pub use template::{Template, Variable};
+pub use template::{Template, TemplatePart, Variable};
 pub use values::{GPU, parse_duration, parse_quantity, tidy_name};

@@ -1,9 +1,8 @@
-//! A checked workflow. The types that can be serialized are part of run records, whose format is versioned.
+//! A checked workflow.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::base::Base;
@@ -13,8 +12,8 @@ use crate::template::Template;
 /// An enum whose variants are written as words.
 macro_rules! words {
     ($name:ident { $($variant:ident = $word:literal),+ }) => {
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        pub enum $name { $(#[serde(rename = $word)] $variant),+ }
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum $name { $($variant),+ }
 
         impl $name {
             pub const WORDS: &[&str] = &[$($word),+];
@@ -37,6 +36,13 @@ words!(Framework { None = "none", Torch = "torch", Tensorflow = "tensorflow", Ja
 words!(FileSet { Folder = "folder", Git = "git" });
 words!(Entrypoint { Command = "command", Image = "image" });
 words!(Scheduler { Volcano = "volcano", Coscheduling = "coscheduling", Kueue = "kueue" });
+
+impl Backend {
+    /// Where runs go if nothing names a backend.
+    pub const DEFAULT: Self = Self::Local;
+    /// What `render` renders for, and what `--namespace` and `--context` apply to.
+    pub const CLUSTER: Self = Self::Kubernetes;
+}
 
 #[derive(Clone, Debug)]
 pub struct Workflow {
@@ -137,8 +143,7 @@ pub struct Job {
 }
 
 /// What holds for a job's ranks together.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub framework: Framework,
     pub spread: bool,
@@ -149,15 +154,14 @@ pub struct Policy {
     pub gang: Option<GangScheduling>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq)]
 pub struct GangScheduling {
     pub scheduler: Scheduler,
     pub queue: Option<String>,
     pub scheduler_name: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Rank {
     pub role: String,
     pub index: u32,
@@ -183,12 +187,10 @@ pub struct Image {
     pub workspaces: Vec<String>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Settings {
     pub command: Option<Vec<Template>>,
     /// Whether the image's entrypoint stays, with `command` as its arguments.
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub keeps_entrypoint: bool,
     pub working_dir: Option<String>,
     pub processes: u32,
@@ -205,7 +207,22 @@ pub struct Settings {
 }
 
 impl Settings {
-    pub(crate) fn templates(&self) -> impl Iterator<Item = &Template> {
+    /// About how many bytes the settings take when written out.
+    pub(crate) fn text_size(&self) -> usize {
+        const PER_SHAPE: usize = 160;
+        const PER_ITEM: usize = 3;
+        let mut sizes: Vec<usize> = self.templates().map(Template::text_size).collect();
+        sizes.extend(self.env.keys().chain(&self.secrets).chain(&self.working_dir).map(String::len));
+        for map in [&self.labels, &self.annotations, &self.node_selector, &self.resources] {
+            sizes.extend(map.iter().map(|(name, value)| name.len() + value.len()));
+        }
+        for fragments in [&self.tolerations, &self.volumes, &self.pod] {
+            sizes.extend(fragments.iter().map(|fragment| fragment.to_string().len()));
+        }
+        PER_SHAPE + PER_ITEM * sizes.len() + sizes.iter().sum::<usize>()
+    }
+
+    pub fn templates(&self) -> impl Iterator<Item = &Template> {
         self.command.iter().flatten().chain(self.env.values())
     }
 }

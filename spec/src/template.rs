@@ -1,12 +1,9 @@
 //! Text with `${{ }}` expressions. What an expression yields is never read as an expression again.
 
-use serde::{Deserialize, Serialize};
-
 use crate::values::{Fault, suggest};
 
 /// A value known only at launch.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Variable {
     Rank,
     Index,
@@ -28,16 +25,15 @@ const VARIABLES: [(&str, Variable); 7] = [
     ("output", Variable::Output),
 ];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(untagged)]
-enum Piece {
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum TemplatePart {
     Text(String),
     Variable { of: Variable },
 }
 
 /// Text whose params are filled in, and whose other expressions wait for the launch.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Template(Vec<Piece>);
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Template(Vec<TemplatePart>);
 
 impl Template {
     pub(crate) fn parse<'p>(text: &str, mut param: impl FnMut(&str) -> Result<&'p str, Fault>) -> Result<Self, Fault> {
@@ -59,7 +55,7 @@ impl Template {
             };
             match name.trim().strip_prefix("params.") {
                 Some(name) => template.push_text(param(name)?),
-                None => template.0.push(Piece::Variable { of: variable(name.trim())? }),
+                None => template.0.push(TemplatePart::Variable { of: variable(name.trim())? }),
             }
             rest = after;
         }
@@ -73,22 +69,35 @@ impl Template {
         template
     }
 
+    pub fn from_parts(parts: Vec<TemplatePart>) -> Self {
+        Self(parts)
+    }
+
+    pub fn parts(&self) -> &[TemplatePart] {
+        &self.0
+    }
+
+    pub(crate) fn text_size(&self) -> usize {
+        const PER_VARIABLE: usize = 12;
+        self.fill(|_| String::new()).len() + PER_VARIABLE * self.variables().count()
+    }
+
     fn push_text(&mut self, text: &str) {
         match self.0.last_mut() {
-            Some(Piece::Text(last)) => last.push_str(text),
+            Some(TemplatePart::Text(last)) => last.push_str(text),
             _ if text.is_empty() => {}
-            _ => self.0.push(Piece::Text(text.to_owned())),
+            _ => self.0.push(TemplatePart::Text(text.to_owned())),
         }
     }
 
-    pub(crate) fn variables(&self) -> impl Iterator<Item = &Variable> {
-        self.0.iter().filter_map(|piece| if let Piece::Variable { of } = piece { Some(of) } else { None })
+    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
+        self.0.iter().filter_map(|part| if let TemplatePart::Variable { of } = part { Some(of) } else { None })
     }
 
     pub fn fill(&self, value: impl Fn(&Variable) -> String) -> String {
-        let text = |piece: &Piece| match piece {
-            Piece::Text(text) => text.clone(),
-            Piece::Variable { of } => value(of),
+        let text = |part: &TemplatePart| match part {
+            TemplatePart::Text(text) => text.clone(),
+            TemplatePart::Variable { of } => value(of),
         };
         self.0.iter().map(text).collect()
     }
@@ -132,13 +141,6 @@ mod tests {
         #[test]
         fn a_param_is_never_expanded_again(value in "(\\$|\\{\\{|\\}\\}| |rank){0,10}") {
             prop_assert_eq!(fill("${{ params.x }}${{ rank }}", &value).unwrap(), format!("{value}<Rank>"));
-        }
-
-        #[test]
-        fn a_stored_template_reads_back_equal(text in "(\\$|\\$\\{\\{ ?(rank|jobs[.]a[.]output|params[.]x) ?\\}\\}|x){0,6}") {
-            let template = Template::parse(&text, |_| Ok("$")).unwrap();
-            let stored = serde_json::to_string(&template).unwrap();
-            prop_assert_eq!(serde_json::from_str::<Template>(&stored).unwrap(), template);
         }
     }
 }

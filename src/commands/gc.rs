@@ -1,11 +1,14 @@
 //! Trims the cache, and removes finished runs by age and size. What is in use, and what runs wrote, stays.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use podwright_engine::{Store, blocking, disk_usage};
-use podwright_launch::{Backend, Filter, Record, now};
-use podwright_spec::Backend as Kind;
+use podwright_engine::{Failure, Store, blocking, disk_usage};
+use podwright_launch::{
+    Backend, RunFilter, RunRecord, StateFolder, SweepOptions, capabilities, connect, now, runs_still_needed,
+};
+use podwright_spec::Backend as BackendKind;
 use podwright_stages::Explain;
 use serde_json::json;
 
@@ -14,62 +17,131 @@ use crate::invocation::{Fatal, Invocation};
 use crate::summary::Summary;
 use crate::terminal::counted;
 
-/// The finished runs to remove, the oldest first.
-fn choose(mut records: Vec<Record>, age: Duration, size: u64, usage: impl Fn(&Record) -> u64) -> Vec<Record> {
-    records.sort_by_key(|record| record.status.finished);
-    let sized: Vec<(u64, Record)> = records.into_iter().map(|record| (usage(&record), record)).collect();
-    let mut total: u64 = sized.iter().map(|(bytes, _)| bytes).sum();
-    let is_chosen = |(bytes, record): &(u64, Record)| {
-        let is_chosen = record
-            .status
-            .finished
-            .is_some_and(|at| total > size || Duration::from_millis(now().saturating_sub(at)) >= age);
-        total -= if is_chosen { *bytes } else { 0 };
-        is_chosen
-    };
-    sized.into_iter().filter(is_chosen).map(|(_, record)| record).collect()
+#[derive(Clone, Copy)]
+struct Limits {
+    age: Duration,
+    bytes: u64,
+}
+
+struct Collector<'a> {
+    invocation: &'a Invocation,
+    flags: &'a GcFlags,
+    limits: Limits,
+    removed_runs: Vec<String>,
+    /// Runs that were due, and that a live workflow still needs.
+    spared_runs: usize,
 }
 
 pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let (age, size) = if flags.all { (Duration::ZERO, 0) } else { (flags.older_than, flags.max_size) };
-    let (terminal, verb) = (&invocation.terminal, if flags.dry_run { "would remove" } else { "removed" });
     let location = invocation.run_location();
-    let on_cluster = invocation.runs_backend_kind(&location)? == Kind::Kubernetes;
+    let kind = invocation.runs_backend_kind(&location)?;
+    let is_cluster = capabilities(kind).is_cluster;
     // Going on without the name of a workflow that is there would remove other workflows' runs.
-    let workflow = if on_cluster { invocation.workflow_name()? } else { None };
-    let cache = invocation.cache_dir()?;
-    let store = if flags.dry_run { Store::read_only(&cache) } else { Store::open(&cache)? };
-    let trimmed = blocking(move || Ok(store.trim(age, size))).await?;
-    terminal.progress(&format!(
-        "{verb} {} from the cache; {} are left",
-        ByteSize(trimmed.bytes),
-        ByteSize(trimmed.kept_bytes)
-    ));
-    summary.more.insert("removedBytes", json!(trimmed.bytes));
+    let workflow = if is_cluster { invocation.workflow_name()? } else { None };
+    let limits = if flags.all {
+        Limits { age: Duration::ZERO, bytes: 0 }
+    } else {
+        Limits { age: flags.older_than, bytes: flags.max_size }
+    };
+    let mut collector = Collector { invocation, flags, limits, removed_runs: Vec::new(), spared_runs: 0 };
 
-    let machine = invocation.machine()?;
-    let local = choose(machine.list(Filter::default()).await.explained()?, age, size, |record| {
-        disk_usage(&machine.run_folder(&record.run.name))
-    });
-    let mut removals: Vec<(&dyn Backend, Record)> =
-        local.into_iter().map(|record| (&machine as &dyn Backend, record)).collect();
-    let cluster = &mut None;
-    if on_cluster {
-        let cluster = &**cluster.insert(invocation.backend(Kind::Kubernetes, &location).await?);
-        let mut records = cluster.list(Filter::default()).await.explained()?;
+    // This machine's runs go first: on a full disk, the cache may not open until they have.
+    let state = StateFolder::new(invocation.state_dir()?);
+    collector.remove_local_runs(&state).await?;
+    collector.sweep(&state, summary);
+    collector.trim_cache(summary).await?;
+    if is_cluster {
+        let cluster = invocation.backend(kind, &location).await?;
         // A namespace may be shared, so beside a workflow only its own runs go.
-        records.retain(|record| workflow.as_ref().is_none_or(|name| *name == record.run.workflow));
-        removals.extend(choose(records, age, u64::MAX, |_| 0).into_iter().map(|record| (cluster, record)));
+        let records = cluster.list(RunFilter { workflow: workflow.as_deref(), job: None }).await.explained()?;
+        let needed = runs_still_needed(&records, |_| false);
+        collector.remove_runs(&*cluster, records, &needed, |_| 0).await?;
     }
-    for (backend, record) in removals.iter().filter(|_| !flags.dry_run) {
-        backend.remove(record).await.explained()?;
+
+    let terminal = &invocation.terminal;
+    terminal.progress(&format!("{} {}", collector.verb(), counted(collector.removed_runs.len(), "finished run")));
+    if collector.spared_runs > 0 {
+        terminal.progress(&format!("kept {} that live workflows need", counted(collector.spared_runs, "finished run")));
     }
-    terminal.progress(&format!("{verb} {}", counted(removals.len(), "finished run")));
-    summary.more.insert("removedRuns", removals.iter().map(|(_, record)| record.run.name.clone()).collect());
-    match if flags.dry_run { 0 } else { machine.sweep(flags.outputs) } {
-        0 => {}
-        kept => terminal
-            .progress(&format!("kept {} of removed runs; --outputs removes those too", counted(kept, "output folder"))),
-    }
+    summary.more.insert("removedRuns", json!(collector.removed_runs));
     Ok(())
+}
+
+impl Collector<'_> {
+    fn verb(&self) -> &'static str {
+        if self.flags.dry_run { "would remove" } else { "removed" }
+    }
+
+    async fn trim_cache(&self, summary: &mut Summary) -> Result<(), Failure> {
+        let cache = self.invocation.cache_dir()?;
+        let store = if self.flags.dry_run { Store::read_only(&cache) } else { Store::open(&cache)? };
+        let limits = self.limits;
+        let trimmed = blocking(move || Ok(store.trim(limits.age, limits.bytes))).await?;
+        self.invocation.terminal.progress(&format!(
+            "{} {} from the cache; {} are left",
+            self.verb(),
+            ByteSize(trimmed.bytes),
+            ByteSize(trimmed.kept_bytes)
+        ));
+        summary.more.insert("removedBytes", json!(trimmed.bytes));
+        Ok(())
+    }
+
+    async fn remove_local_runs(&mut self, state: &StateFolder) -> Result<(), Failure> {
+        let backend = connect(BackendKind::DEFAULT, self.invocation.machine_settings()?).await.explained()?;
+        let records = backend.list(RunFilter::default()).await.explained()?;
+        let needed = runs_still_needed(&records, |workflow| state.is_workflow_held(workflow));
+        self.remove_runs(&*backend, records, &needed, |record| disk_usage(&state.run_folder(&record.run.name))).await
+    }
+
+    /// The oldest first, until the rest are within the limits.
+    async fn remove_runs(
+        &mut self,
+        backend: &dyn Backend,
+        mut records: Vec<RunRecord>,
+        needed: &HashSet<String>,
+        size_of: impl Fn(&RunRecord) -> u64,
+    ) -> Result<(), Failure> {
+        records.sort_by_key(|record| record.status.finished);
+        let sizes: Vec<u64> = records.iter().map(size_of).collect();
+        let mut total: u64 = sizes.iter().sum();
+        for (record, size) in records.iter().zip(sizes) {
+            let Some(finished) = record.status.finished else { continue };
+            let age = Duration::from_millis(now().saturating_sub(finished));
+            if age < self.limits.age && total <= self.limits.bytes {
+                continue;
+            }
+            if needed.contains(&record.run.name) {
+                self.spared_runs += 1;
+                continue;
+            }
+            if !self.flags.dry_run {
+                backend.remove(record).await.explained()?;
+            }
+            total -= size;
+            self.removed_runs.push(record.run.name.clone());
+        }
+        Ok(())
+    }
+
+    fn sweep(&self, state: &StateFolder, summary: &mut Summary) {
+        let terminal = &self.invocation.terminal;
+        let dry_run = self.flags.dry_run.then(|| self.removed_runs.iter().cloned().collect());
+        let swept = state.sweep(&SweepOptions { outputs: self.flags.outputs, dry_run }).unwrap_or_else(|error| {
+            terminal.warning(&format!("no output folder is removed, since {error}"));
+            Default::default()
+        });
+        let removed: Vec<String> = swept.removed_outputs.iter().map(|folder| folder.display().to_string()).collect();
+        for folder in &removed {
+            terminal.progress(&format!("{} the output folder {folder}", self.verb()));
+        }
+        summary.more.insert("removedOutputs", json!(removed));
+        for (folder, error) in &swept.failures {
+            terminal.warning(&format!("cannot remove the output folder {}: {error}", folder.display()));
+        }
+        if !swept.kept_outputs.is_empty() {
+            let kept = counted(swept.kept_outputs.len(), "output folder");
+            terminal.progress(&format!("kept {kept} of removed runs; --outputs removes those too"));
+        }
+    }
 }

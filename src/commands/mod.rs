@@ -8,6 +8,7 @@ mod runs;
 use std::path::Path;
 
 use clap::CommandFactory;
+use podwright_launch::capabilities;
 use podwright_spec::{RunLocation, Source, import_kubeflow, json_schema};
 use serde_json::json;
 
@@ -67,7 +68,7 @@ fn validate(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal>
     summary.workflow = Some(workflow.name.clone());
     invocation.registry(&workflow)?;
     if let Some(backend) = invocation.named_backend(&RunLocation::of(&workflow))? {
-        workflow.check_for(backend, &workflow.jobs)?;
+        workflow.check_for(capabilities(backend).needs(), &workflow.jobs)?;
     }
     summary.jobs.extend(workflow.jobs.iter().map(|job| (job.name.clone(), JobSummary::unlaunched(job, &[]))));
     let jobs: Vec<String> =

@@ -1,17 +1,18 @@
 //! The commands that run or plan the workflow's stages.
 
+use std::collections::HashSet;
+use std::io::Write;
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Outcome as StageOutcome, Report};
-use podwright_launch::{Record, State};
-use podwright_spec::{Backend, Job, RunLocation, Workflow};
-use podwright_stages::{Goal, Launching, Outcome, Request, execute};
-use serde_json::json;
+use podwright_launch::{Backend, RunRecord, RunState, capabilities};
+use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow};
+use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
 
 use super::{runs, show};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::invocation::{Fatal, Invocation, own_program};
-use crate::summary::{JobSummary, Summary};
+use crate::summary::{JobSummary, RenderedObjects, Summary};
 use crate::terminal::{draw_graph, stage_table};
 
 fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<Request, Fatal> {
@@ -36,10 +37,11 @@ fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) ->
 }
 
 async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<Request, Fatal> {
-    let named = flags.build.jobs.clone();
+    let named: HashSet<String> = flags.build.jobs.iter().cloned().collect();
     let request = request(invocation, flags.build, summary)?;
-    let (workflow, kind) = (&request.workflow, invocation.backend_kind(&request.workflow)?);
-    workflow.check_for(kind, &request.jobs)?;
+    let workflow = &request.workflow;
+    let kind = invocation.backend_kind(workflow)?;
+    workflow.check_for(capabilities(kind).needs(), &request.jobs)?;
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut resume = None;
     if let Some(name) = &flags.resume {
@@ -49,31 +51,26 @@ async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut 
     }
     let is_named = |job: &&Job| flags.rerun && (named.is_empty() || named.contains(&job.name));
     let rerun = request.jobs.iter().filter(is_named).map(|job| job.name.clone()).collect();
-    let launching = Launching {
-        kind,
-        backend,
-        machine: invocation.machine()?,
-        rerun,
-        resume,
-        replace: flags.replace,
-        detach: flags.detach,
-    };
-    Ok(Request { goal: Goal::Launch(Box::new(launching)), ..request })
+    let launching = Launching { kind, backend, rerun, resume, replace: flags.replace, detach: flags.detach };
+    Ok(Request { goal: Goal::Launch(Arc::new(launching)), ..request })
 }
 
 fn check_resume(
-    record: &Record,
+    record: &RunRecord,
     workflow: &Workflow,
     jobs: &[Job],
     replaces: bool,
-    backend: &dyn podwright_launch::Backend,
+    backend: &dyn Backend,
 ) -> Result<(), Failure> {
     let run = &record.run;
-    let (fault, hint) = if run.workflow != workflow.name || !jobs.iter().any(|job| job.name == run.job) {
-        (format!("it is a run of {}/{}", run.workflow, run.job), "name a run of one of the jobs that are launched")
+    let (fault, hint) = if run.plan.workflow != workflow.name || !jobs.iter().any(|job| job.name == run.plan.job) {
+        (
+            format!("it is a run of {}/{}", run.plan.workflow, run.plan.job),
+            "name a run of one of the jobs that are launched",
+        )
     } else if backend.output_folder(run).is_none() || (record.status.is_finished() && !backend.has_output(run)) {
         ("it has no output folder".to_owned(), "on Kubernetes, only runs with `storage` have one")
-    } else if run.gang.backend == Backend::Kubernetes && run.gang.storage != workflow.storage {
+    } else if capabilities(run.gang().backend).is_cluster && run.gang().storage != workflow.storage {
         ("its output is on another `storage`".to_owned(), "use the storage that it had")
     } else if !record.status.is_finished() && !replaces {
         ("it is still running".to_owned(), "add --replace to cancel it first")
@@ -87,22 +84,21 @@ fn check_resume(
 async fn perform(request: Request, summary: &mut Summary) -> Result<Outcome, Fatal> {
     let backend = if let Goal::Launch(launching) = &request.goal { Some(Arc::clone(&launching.backend)) } else { None };
     summary.is_worth_a_page = !request.only_plan;
-    let outcome = execute(request).await?;
+    let outcome = execute(&Session::open(&request)?, request).await?;
     summary.uploaded_bytes = outcome.uploaded_bytes;
     summary.stages = outcome.stages.iter().map(Into::into).collect();
     for result in &outcome.jobs {
-        let unlaunched = JobSummary::unlaunched(&result.job, &result.images);
-        let job = match result.record.as_ref().zip(backend.as_ref()) {
-            // A local run has images only if this call wrote them.
-            Some((record, backend)) if record.run.gang.backend == Backend::Local => {
-                let mut job = JobSummary::of_run(record, &**backend);
-                job.ranks.iter_mut().zip(unlaunched.ranks).for_each(|(rank, built)| rank.image = built.image);
-                job
+        let mut job = JobSummary::unlaunched(&result.job, &result.images);
+        if let (Some(record), Some(backend)) = (&result.record, &backend) {
+            job = JobSummary::of_run(record, &**backend);
+            // A local run's record names no images, but this call may have exported some.
+            for (summary, rank) in job.ranks.iter_mut().zip(&result.job.ranks) {
+                if summary.image.is_none() {
+                    summary.image = result.images[rank.shape].clone();
+                }
             }
-            Some((record, backend)) => JobSummary::of_run(record, &**backend),
-            None => unlaunched,
-        };
-        if job.run.is_some() && job.state != State::Succeeded && summary.status != State::Cancelled {
+        }
+        if job.run.is_some() && job.state != RunState::Succeeded && summary.status != RunState::Cancelled {
             summary.status = job.state;
         }
         summary.jobs.insert(result.job.name.clone(), job);
@@ -110,10 +106,14 @@ async fn perform(request: Request, summary: &mut Summary) -> Result<Outcome, Fat
     Ok(outcome)
 }
 
+/// Stages that fail in the same words are reported once.
 fn failures(stages: &[Report]) -> Result<(), Fatal> {
-    let mut failures: Vec<Failure> = Vec::new();
+    let mut messages = HashSet::new();
+    let mut failures = Vec::new();
     for failure in stages.iter().filter_map(|stage| stage.failure.as_ref()) {
-        failures.extend(failures.iter().all(|known| known.message != failure.message).then(|| failure.clone()));
+        if messages.insert(&failure.message) {
+            failures.push(failure.clone());
+        }
     }
     if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
 }
@@ -136,11 +136,10 @@ pub(super) async fn run(invocation: &Invocation, flags: RunFlags, summary: &mut 
 pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let request = request(invocation, flags, summary)?;
     let outcome = perform_and_report(invocation, request, summary).await?;
-    let mut images: Vec<&String> = Vec::new();
-    for image in outcome.jobs.iter().flat_map(|job| job.images.iter().flatten()).filter(|_| !invocation.json) {
-        if !images.contains(&image) {
+    let mut printed = HashSet::new();
+    for image in outcome.jobs.iter().flat_map(|job| job.images.iter().flatten()) {
+        if !invocation.json && printed.insert(image) {
             invocation.terminal.print(&format!("{image}\n"));
-            images.push(image);
         }
     }
     Ok(())
@@ -148,50 +147,53 @@ pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &
 
 pub(super) async fn render(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let request = Request { goal: Goal::Render, ..request(invocation, flags, summary)? };
-    request.workflow.check_for(Backend::Kubernetes, &request.jobs)?;
-    let objects = perform_and_report(invocation, request, summary).await?.objects;
+    request.workflow.check_for(capabilities(BackendKind::CLUSTER).needs(), &request.jobs)?;
+    let manifests = perform_and_report(invocation, request, summary).await?.manifests;
     if invocation.json {
-        summary.more.insert("objects", json!(objects));
+        summary.objects = Some(RenderedObjects(manifests));
         return Ok(());
     }
-    for object in objects {
+    let mut stdout = invocation.terminal.buffered_stdout();
+    for object in manifests.iter().flat_map(|manifests| manifests.objects()) {
         let yaml = serde_saphyr::to_string(&object)
             .map_err(|error| Failure::new(format!("cannot write YAML: {error}"), "use --json"))?;
-        invocation.terminal.print(&format!("---\n{yaml}"));
+        // A reader that has left needs no more.
+        if write!(stdout, "---\n{yaml}").is_err() || invocation.interrupt.is_cancelled() {
+            break;
+        }
     }
     Ok(())
 }
 
-async fn foresee(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<Vec<Report>, Fatal> {
+async fn plan_stages(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<Vec<Report>, Fatal> {
     let request = Request { only_plan: true, ..launch_request(invocation, flags, summary).await? };
     invocation.terminal.close();
     let stages = perform(request, summary).await?.stages;
     if stages.iter().any(|stage| stage.outcome != StageOutcome::Cached) {
-        summary.status = State::Pending;
+        summary.status = RunState::Pending;
     }
     Ok(stages)
 }
 
 pub(super) async fn plan(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let stages = foresee(invocation, flags, summary).await?;
+    let stages = plan_stages(invocation, flags, summary).await?;
     if !invocation.json {
         invocation.terminal.print(&stage_table(&summary.stages, true));
     }
     failures(&stages)
 }
 
-/// A stage that cannot be looked at, as when the network is away, is still drawn.
+/// A stage that cannot be looked at, as without a network, is still drawn.
 pub(super) async fn graph(
     invocation: &Invocation,
     build: BuildFlags,
     format: GraphFormat,
     summary: &mut Summary,
 ) -> Result<(), Fatal> {
-    let stages = foresee(invocation, RunFlags { build, ..RunFlags::default() }, summary).await?;
-    stages
-        .iter()
-        .filter(|stage| stage.failure.is_some())
-        .for_each(|stage| invocation.terminal.warning(&format!("{}: {}", stage.id, stage.reason)));
+    let stages = plan_stages(invocation, RunFlags { build, ..RunFlags::default() }, summary).await?;
+    for stage in stages.iter().filter(|stage| stage.failure.is_some()) {
+        invocation.terminal.warning(&format!("{}: {}", stage.id, stage.reason));
+    }
     show(invocation, summary, draw_graph(&stages, format));
     Ok(())
 }

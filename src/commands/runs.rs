@@ -3,9 +3,12 @@
 use std::sync::Arc;
 
 use podwright_engine::Failure;
-use podwright_launch::{Attendance, Backend, Filter, LogFilter, Observer, Record, Request, State, attend, print_logs};
-use podwright_spec::{Backend as Kind, suggest};
-use podwright_stages::{Explain, Reporter, conduct, failure_of};
+use podwright_launch::{
+    Backend, LaunchOptions, LogFilter, Observer, RunFilter, RunRecord, RunRequest, RunState, SuperviseOptions,
+    capabilities, launch_and_wait, look_up, print_logs, supervise,
+};
+use podwright_spec::{Backend as BackendKind, suggest};
+use podwright_stages::{Explain, failure_of};
 use serde_json::json;
 
 use crate::arguments::LogFlags;
@@ -13,16 +16,17 @@ use crate::invocation::{Fatal, Invocation};
 use crate::summary::{JobSummary, Summary};
 use crate::terminal::{counted, run_details, run_table};
 
-async fn connect(invocation: &Invocation) -> Result<(Arc<dyn Backend>, Kind), Failure> {
+async fn connect(invocation: &Invocation) -> Result<(Arc<dyn Backend>, BackendKind), Failure> {
     let location = invocation.run_location();
     let kind = invocation.runs_backend_kind(&location)?;
     Ok((invocation.backend(kind, &location).await?, kind))
 }
 
-pub(super) async fn load(backend: &dyn Backend, kind: Kind, name: &str) -> Result<Record, Failure> {
-    let (place, hint) = match kind {
-        Kind::Kubernetes => ("in this namespace", "`podwright status` lists runs; check --namespace and --context"),
-        _ => ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes"),
+pub(super) async fn load(backend: &dyn Backend, kind: BackendKind, name: &str) -> Result<RunRecord, Failure> {
+    let (place, hint) = if capabilities(kind).is_cluster {
+        ("in this namespace", "`podwright status` lists runs; check --namespace and --context")
+    } else {
+        ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes")
     };
     backend
         .load(name)
@@ -31,22 +35,22 @@ pub(super) async fn load(backend: &dyn Backend, kind: Kind, name: &str) -> Resul
         .ok_or_else(|| Failure::misuse(format!("there is no run {name:?} {place}"), hint))
 }
 
-async fn find(invocation: &Invocation, name: &str) -> Result<(Arc<dyn Backend>, Record), Failure> {
+async fn find(invocation: &Invocation, name: &str) -> Result<(Arc<dyn Backend>, RunRecord), Failure> {
     let (backend, kind) = connect(invocation).await?;
     let record = load(&*backend, kind, name).await?;
     Ok((backend, record))
 }
 
-fn attendance(invocation: &Invocation) -> Attendance {
-    Attendance {
+fn supervise_options(invocation: &Invocation) -> SuperviseOptions {
+    SuperviseOptions {
         leave: invocation.interrupt.clone(),
-        ..Attendance::new(Arc::clone(&invocation.terminal) as Arc<dyn Observer>)
+        ..SuperviseOptions::new(Arc::clone(&invocation.terminal) as Arc<dyn Observer>)
     }
 }
 
 fn conclude(
     invocation: &Invocation,
-    record: &Record,
+    record: &RunRecord,
     backend: &dyn Backend,
     summary: &mut Summary,
 ) -> Result<(), Fatal> {
@@ -58,26 +62,31 @@ fn conclude(
 
 pub(super) async fn list(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, _) = connect(invocation).await?;
-    let mut records = backend.list(Filter::default()).await.explained()?;
+    let mut records = backend.list(RunFilter::default()).await.explained()?;
     records.sort_by_key(|record| record.run.created);
-    let entry = |record: &Record| {
-        let mut entry = json!(JobSummary::of_run(record, &*backend));
-        (entry["workflow"], entry["job"]) = (json!(record.run.workflow), json!(record.run.job));
-        entry
-    };
-    match (invocation.json, records.is_empty()) {
-        (true, _) => _ = summary.more.insert("runs", records.iter().map(entry).collect()),
-        (_, true) => invocation.terminal.progress("there are no runs"),
-        _ => invocation.terminal.print(&run_table(&records)),
+    if invocation.json {
+        let mut entries = Vec::new();
+        for record in &records {
+            let mut entry = json!(JobSummary::of_run(record, &*backend));
+            entry["workflow"] = json!(record.run.plan.workflow);
+            entry["job"] = json!(record.run.plan.job);
+            entries.push(entry);
+        }
+        summary.more.insert("runs", entries.into());
+    } else if records.is_empty() {
+        invocation.terminal.progress("there are no runs");
+    } else {
+        invocation.terminal.print(&run_table(&records));
     }
     Ok(())
 }
 
 pub(super) async fn status(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, record) = find(invocation, name).await?;
-    let site = backend.open(record).await.explained()?;
-    let (mut record, mut ranks) = (site.record().clone(), site.ranks());
-    ranks.retain(|seen| seen.id.attempt == record.status.attempt);
+    let handle = backend.open(record).await.explained()?;
+    let mut record = handle.record().clone();
+    let mut ranks = handle.ranks();
+    ranks.retain(|rank| rank.id.attempt == record.status.attempt);
     record.status.note_results(&ranks);
     summary.describe_run(&record, &*backend);
     if !invocation.json {
@@ -91,19 +100,20 @@ pub(super) async fn logs(invocation: &Invocation, flags: LogFlags, summary: &mut
     check_filter(&record, &flags)?;
     summary.describe_run(&record, &*backend);
     let filter = LogFilter { ranks: flags.rank, roles: flags.role, attempt: flags.attempt };
-    let how = Attendance { supervise: false, logs: Some(filter.clone()), ..attendance(invocation) };
+    let options = SuperviseOptions { read_only: true, logs: Some(filter.clone()), ..supervise_options(invocation) };
     invocation.terminal.close();
     let read = async {
-        match flags.follow {
-            true => attend(&backend, record, &how).await.map(|record| summary.describe_run(&record, &*backend)),
-            false => print_logs(&backend, record, &filter, &how.observer).await,
+        if flags.follow {
+            supervise(&backend, record, &options).await.map(|record| summary.describe_run(&record, &*backend))
+        } else {
+            print_logs(&backend, record, &filter, &options.observer).await
         }
     };
     Ok(invocation.terminal.output_closed.run_until_cancelled(read).await.unwrap_or(Ok(())).explained()?)
 }
 
-fn check_filter(Record { run, status }: &Record, flags: &LogFlags) -> Result<(), Failure> {
-    let ranks = &run.gang.ranks;
+fn check_filter(RunRecord { run, status }: &RunRecord, flags: &LogFlags) -> Result<(), Failure> {
+    let ranks = &run.gang().ranks;
     if let Some(rank) = flags.rank.iter().find(|rank| **rank >= ranks.len()) {
         return Err(Failure::misuse(
             format!("run {} has no rank {rank}", run.name),
@@ -127,37 +137,32 @@ fn check_filter(Record { run, status }: &Record, flags: &LogFlags) -> Result<(),
 pub(super) async fn wait(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let Some(found) = invocation.interrupt.run_until_cancelled(find(invocation, name)).await else { return Ok(()) };
     let (backend, record) = found?;
-    let record = attend(&backend, record, &attendance(invocation)).await.explained()?;
+    let record = supervise(&backend, record, &supervise_options(invocation)).await.explained()?;
     conclude(invocation, &record, &*backend, summary)
 }
 
 pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, record) = find(invocation, name).await?;
-    let how = attendance(invocation);
-    how.cancel.cancel();
-    let record = attend(&backend, record, &how).await.explained()?;
+    let options = supervise_options(invocation);
+    options.cancel.cancel();
+    let record = supervise(&backend, record, &options).await.explained()?;
     summary.describe_run(&record, &*backend);
     invocation.terminal.progress(&match record.status.state() {
-        State::Cancelled => format!("run {name} is cancelled"),
+        RunState::Cancelled => format!("run {name} is cancelled"),
         state => format!("run {name} had already {state}"),
     });
     Ok(())
 }
 
 pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
-    let (backend, Record { run, .. }) = find(invocation, name).await?;
-    let request = Request {
-        workflow: run.workflow.clone(),
-        job: run.job.clone(),
-        key: run.key.clone(),
-        gang: run.gang.clone(),
-        git: run.git.clone(),
-        output: None,
-        reuse_finished: false,
-        reuse_live: false,
+    let (backend, record) = find(invocation, name).await?;
+    let request = RunRequest::repeat(&record.run);
+    let options = LaunchOptions {
+        observer: Arc::clone(&invocation.terminal) as _,
+        detach: false,
+        interrupt: invocation.interrupt.clone(),
     };
-    let (latest, reporter) =
-        (request.latest(&*backend).await.explained()?, Arc::clone(&invocation.terminal) as Arc<dyn Reporter>);
-    let (record, _) = conduct(&backend, &request, latest, false, &reporter, &invocation.interrupt).await?;
-    conclude(invocation, &record, &*backend, summary)
+    let lookup = look_up(&*backend, &request).await.explained()?;
+    let outcome = launch_and_wait(&backend, &request, lookup, &options).await.explained()?;
+    conclude(invocation, &outcome.record, &*backend, summary)
 }

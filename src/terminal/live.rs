@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use console::{style, truncate_str};
-use podwright_launch::{Fault, Hope, Phase, RankState, Record, SLIM_HOPE_WAIT, Seen};
+use podwright_launch::{Blocker, Fault, Phase, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery, RunRecord};
 use podwright_stages::Transfer;
 
 use super::printable;
@@ -29,13 +29,12 @@ pub(super) struct Live {
 }
 
 /// What a rank is doing, in a few words.
-pub(super) fn doing(seen: &Seen) -> String {
-    match (seen.state, seen.exit_code) {
-        (RankState::Waiting(_), _) if seen.is_routine() => {
-            if seen.detail.is_empty() { "waiting for a node" } else { &seen.detail }.to_owned()
-        }
-        (RankState::Waiting(_), _) if seen.detail.starts_with("pulling") => seen.detail.clone(),
-        (RankState::Waiting(_), _) => format!("waiting: {}", seen.detail),
+pub(super) fn activity(rank: &RankStatus) -> String {
+    match (rank.state, rank.exit_code) {
+        (RankState::Pending(Blocker::Scheduling), _) => "waiting for a node".to_owned(),
+        (RankState::Pending(Blocker::Starting), _) => "starting".to_owned(),
+        (RankState::Pending(Blocker::Pulling), _) => "pulling its image".to_owned(),
+        (RankState::Pending(_), _) => format!("waiting: {}", rank.detail),
         (RankState::Running, _) => "running".to_owned(),
         (RankState::Unreachable, _) => "cut off: its node is not ready".to_owned(),
         (RankState::Succeeded, _) => "succeeded".to_owned(),
@@ -45,8 +44,9 @@ pub(super) fn doing(seen: &Seen) -> String {
 }
 
 /// How long a rank is waited for, where that is not long.
-pub(super) fn patience(seen: &Seen) -> Option<String> {
-    (seen.state == RankState::Waiting(Hope::Slim)).then(|| format!("giving up after {SLIM_HOPE_WAIT:?}"))
+pub(super) fn time_limit(rank: &RankStatus) -> Option<String> {
+    let RankState::Pending(blocker) = rank.state else { return None };
+    (blocker.recovery() == Recovery::Unlikely).then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
 }
 
 impl Live {
@@ -72,30 +72,26 @@ impl Live {
             .push(Arc::clone(transfer));
     }
 
-    pub(super) fn show_run(&mut self, Record { run, status }: &Record, ranks: &[Seen]) {
+    pub(super) fn show_run(&mut self, RunRecord { run, status }: &RunRecord, ranks: &[RankStatus]) {
         // Ranks that do the same share a line.
         let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut is_settled = status.phase == Phase::Launched;
-        for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt) {
+        for rank in ranks.iter().filter(|rank| rank.id.attempt == status.attempt) {
             // First, where a cut line keeps it.
-            let limit = patience(seen).map_or_else(String::new, |limit| limit + " of ");
-            groups.entry(limit + &doing(seen)).or_default().push(seen.id.rank);
-            is_settled &= matches!(seen.state, RankState::Running | RankState::Succeeded);
+            let limit = time_limit(rank).map_or_else(String::new, |limit| limit + " of ");
+            groups.entry(limit + &activity(rank)).or_default().push(rank.id.rank);
+            is_settled &= matches!(rank.state, RankState::Running | RankState::Succeeded);
         }
         let line = |(what, ranks): (String, Vec<usize>)| match ranks.len() {
-            1 => format!("  {}: {what}", run.gang.label(ranks[0])),
-            count => format!("  {} and {} more: {what}", run.gang.label(ranks[0]), count - 1),
+            1 => format!("  {}: {what}", run.gang().label(ranks[0])),
+            count => format!("  {} and {} more: {what}", run.gang().label(ranks[0]), count - 1),
         };
-        let heading = format!(
-            "{} {}",
-            if matches!(status.phase, Phase::Stopping(_)) { "stopping" } else { "starting" },
-            run.name
-        );
+        let heading = format!("{} {}", if status.phase.is_stopping() { "stopping" } else { "starting" }, run.name);
         let lines = std::iter::once(heading)
             .chain(groups.into_iter().map(line))
             .filter(|_| !is_settled && !status.is_finished());
-        self.runs.insert(run.job.clone(), lines.collect());
-        self.finish(&format!("launch:{}", run.job));
+        self.runs.insert(run.plan.job.clone(), lines.collect());
+        self.finish(&format!("launch:{}", run.plan.job));
     }
 
     pub(super) fn draw(&mut self, frame: usize, rows: usize, columns: usize) -> String {

@@ -10,7 +10,7 @@ mod tables;
 mod wrap;
 
 use std::collections::HashSet;
-use std::io::IsTerminal;
+use std::io::{self, BufWriter, IsTerminal, Write};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -18,7 +18,7 @@ use async_trait::async_trait;
 use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use podwright_engine::{Outcome, Progress, Report};
-use podwright_launch::{Observer, Phase, RankState, Record, Run, Seen};
+use podwright_launch::{Observer, Phase, RankState, RankStatus, Run, RunRecord};
 use podwright_spec::Problems;
 use podwright_stages::{Reporter, Transfer};
 use tokio_util::sync::CancellationToken;
@@ -49,7 +49,7 @@ pub(crate) struct Terminal {
     stdout: Arc<Output>,
     stderr: Arc<Output>,
     live: Mutex<Live>,
-    said: Mutex<HashSet<String>>,
+    mentioned: Mutex<HashSet<String>>,
     pub output_closed: CancellationToken,
 }
 
@@ -74,7 +74,7 @@ impl Terminal {
             stdout: Output::new(Stream::Stdout),
             stderr: Output::new(Stream::Stderr),
             live: Mutex::default(),
-            said: Mutex::default(),
+            mentioned: Mutex::default(),
             output_closed: CancellationToken::new(),
         });
         if is_live {
@@ -102,11 +102,23 @@ impl Terminal {
     }
 
     fn write_error(&self, text: &str) {
-        above(self.bar.as_ref(), || self.stderr.write_message(text.into()));
+        above_live_view(self.bar.as_ref(), || self.stderr.write_message(text.into()));
     }
 
     pub(crate) fn print(&self, text: &str) {
-        above(self.bar.as_ref(), || _ = self.stdout.write(text.into()));
+        above_live_view(self.bar.as_ref(), || _ = self.stdout.write(text.into()));
+    }
+
+    /// For output that is too large to hold in memory. A write fails once the reader has left.
+    pub(crate) fn buffered_stdout(&self) -> impl Write {
+        BufWriter::with_capacity(1 << 16, Stdout(self))
+    }
+
+    pub(crate) fn print_summary(&self, summary: &Summary) {
+        let mut stdout = self.buffered_stdout();
+        if serde_json::to_writer_pretty(&mut stdout, summary).is_ok() {
+            _ = writeln!(stdout);
+        }
     }
 
     pub(crate) fn progress(&self, message: &str) {
@@ -122,8 +134,8 @@ impl Terminal {
         }
     }
 
-    fn is_news(&self, topic: String) -> bool {
-        self.said.lock().insert(topic)
+    fn is_first_mention(&self, topic: String) -> bool {
+        self.mentioned.lock().insert(topic)
     }
 
     pub(crate) fn warning(&self, message: &str) {
@@ -149,7 +161,22 @@ impl Terminal {
     }
 }
 
-fn above<T>(bar: Option<&ProgressBar>, write: impl FnOnce() -> T) -> T {
+struct Stdout<'a>(&'a Terminal);
+
+impl Write for Stdout<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        match above_live_view(self.0.bar.as_ref(), || self.0.stdout.write(bytes.to_vec())) {
+            Ok(()) => Ok(bytes.len()),
+            Err(_) => Err(io::ErrorKind::BrokenPipe.into()),
+        }
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+fn above_live_view<T>(bar: Option<&ProgressBar>, write: impl FnOnce() -> T) -> T {
     match bar.filter(|bar| !bar.is_finished()) {
         Some(bar) => bar.suspend(write),
         None => write(),
@@ -186,34 +213,41 @@ impl Progress for Terminal {
 
 #[async_trait]
 impl Observer for Terminal {
-    fn changed(&self, record: &Record, ranks: &[Seen]) {
-        let Record { run, status } = record;
+    fn changed(&self, record: &RunRecord, ranks: &[RankStatus]) {
+        let RunRecord { run, status } = record;
         self.live.lock().show_run(record, ranks);
-        if status.phase == Phase::Launched && self.is_news(format!("{} {}", run.name, status.attempt)) {
+        if status.phase == Phase::Launched && self.is_first_mention(format!("{} {}", run.name, status.attempt)) {
             let attempt = if status.attempt > 1 { format!(", attempt {}", status.attempt) } else { String::new() };
-            self.plain_progress(&format!("run {}: {}{attempt}", run.name, counted(run.gang.ranks.len(), "rank")));
+            self.plain_progress(&format!("run {}: {}{attempt}", run.name, counted(run.gang().ranks.len(), "rank")));
         }
-        let is_retried = |attempt: u32| attempt < status.attempt || status.phase == Phase::Stopping(None);
+        let is_retried = |attempt: u32| attempt < status.attempt || status.phase == Phase::Restarting;
         for cause in status.causes.iter().filter(|cause| is_retried(cause.attempt)) {
-            let limit = u64::from(run.gang.policy.restarts) + 1;
+            let limit = u64::from(run.gang().policy.restarts) + 1;
             let message = format!(
                 "job {}, attempt {} of {limit}: {}; restarting the gang",
-                run.job,
+                run.plan.job,
                 cause.attempt,
-                cause.describe(&run.gang)
+                cause.describe(run.gang())
             );
-            if self.is_news(message.clone()) {
+            if self.is_first_mention(message.clone()) {
                 self.warning(&message);
             }
         }
-        for seen in ranks.iter().filter(|seen| seen.id.attempt == status.attempt && status.phase == Phase::Launched) {
-            let what = live::doing(seen);
-            let is_notable = matches!(seen.state, RankState::Waiting(_) | RankState::Unreachable) && !seen.is_routine();
-            if is_notable && self.is_news(format!("{} {} {what}", run.name, status.attempt)) {
-                let limit = live::patience(seen).map_or_else(String::new, |limit| format!(" ({limit})"));
-                self.plain_progress(&format!("{}/{} {what}{limit}", run.job, run.gang.label(seen.id.rank)));
+        for rank in ranks.iter().filter(|rank| rank.id.attempt == status.attempt && status.phase == Phase::Launched) {
+            let what = live::activity(rank);
+            let is_notable = match rank.state {
+                RankState::Pending(blocker) => !blocker.is_routine(),
+                state => state == RankState::Unreachable,
+            };
+            if is_notable && self.is_first_mention(format!("{} {} {what}", run.name, status.attempt)) {
+                let limit = live::time_limit(rank).map_or_else(String::new, |limit| format!(" ({limit})"));
+                self.plain_progress(&format!("{}/{} {what}{limit}", run.plan.job, run.gang().label(rank.id.rank)));
             }
         }
+    }
+
+    fn note(&self, message: String) {
+        self.progress(&message);
     }
 
     fn warn(&self, message: String) {
@@ -222,13 +256,13 @@ impl Observer for Terminal {
 
     async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>) {
         let (to_stderr, bar) = (self.json, self.bar.clone());
-        let prefix = format!("[{}/{}]", run.job, run.gang.label(rank));
+        let prefix = format!("[{}/{}]", run.plan.job, run.gang().label(rank));
         let output = Arc::clone(if to_stderr { &self.stderr } else { &self.stdout });
         // A reader that is slow holds up this rank's log, and not the supervisor.
         let write = move || {
             let is_terminal = if to_stderr { std::io::stderr().is_terminal() } else { std::io::stdout().is_terminal() };
             let text = rank_output::format(&rank_output::coloured(&prefix, rank, to_stderr), &lines, is_terminal);
-            above(bar.as_ref().filter(|_| is_terminal), || output.write(text))
+            above_live_view(bar.as_ref().filter(|_| is_terminal), || output.write(text))
         };
         if self.output_closed.is_cancelled() {
             return;
@@ -236,7 +270,7 @@ impl Observer for Terminal {
         if let Ok(Err(error)) = tokio::task::spawn_blocking(write).await {
             self.output_closed.cancel();
             let message = "the ranks' output is read too slowly, so the rest is left out; `podwright logs` shows it";
-            if error == WriteError::GaveUp && self.is_news(message.to_owned()) {
+            if error == WriteError::GaveUp && self.is_first_mention(message.to_owned()) {
                 self.warning(message);
             }
         }
@@ -244,10 +278,6 @@ impl Observer for Terminal {
 }
 
 impl Reporter for Terminal {
-    fn note(&self, message: String) {
-        self.progress(&message);
-    }
-
     fn trace(&self, message: String) {
         if self.verbosity == Verbosity::Verbose {
             self.progress(&message);

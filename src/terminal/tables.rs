@@ -1,11 +1,12 @@
 //! The tables: of stages at the end of a command, and of runs.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use console::{Style, Term, measure_text_width};
 use podwright_engine::Outcome;
-use podwright_launch::{RankState, Record, Seen, State, now};
+use podwright_launch::{RankState, RankStatus, RunRecord, RunState, now};
 
 use super::wrap::{width_of, wrap};
 use super::{live, printable};
@@ -86,7 +87,7 @@ pub(super) fn closing(summary: &Summary) -> String {
         let Some(run) = &job.run else { continue };
         let attempts = if job.attempts > 1 { format!(" after {} attempts", job.attempts) } else { String::new() };
         text += &match job.state {
-            State::Pending | State::Running => {
+            RunState::Pending | RunState::Running => {
                 format!("run {run} is launched; see `podwright status` and `podwright logs`\n")
             }
             state => format!("run {run} {state}{attempts}\n"),
@@ -101,13 +102,13 @@ fn since(at: u64, until: Option<u64>) -> String {
     duration(Duration::from_millis(until.unwrap_or_else(now).saturating_sub(at)))
 }
 
-pub(crate) fn run_table(records: &[Record]) -> String {
-    let row = |Record { run, status }: &Record| {
+pub(crate) fn run_table(records: &[RunRecord]) -> String {
+    let row = |RunRecord { run, status }: &RunRecord| {
         let took = status.started.map(|started| since(started, status.finished)).unwrap_or_default();
         vec![
             run.name.clone(),
             status.state().to_string(),
-            run.gang.ranks.len().to_string(),
+            run.gang().ranks.len().to_string(),
             status.attempt.to_string(),
             since(run.created, None),
             took,
@@ -117,43 +118,38 @@ pub(crate) fn run_table(records: &[Record]) -> String {
     columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>(), &Term::stdout())
 }
 
-pub(crate) fn run_details(record: &Record, ranks: &[Seen], output: Option<String>) -> String {
-    let Record { run, status } = record;
+/// `ranks` are those of the current attempt.
+pub(crate) fn run_details(record: &RunRecord, ranks: &[RankStatus], output: Option<String>) -> String {
+    let RunRecord { run, status } = record;
     let mut text = run_table(std::slice::from_ref(record)) + "\n";
-    run.git
-        .iter()
-        .for_each(|git| text += &format!("commit: {}{}\n", git.commit, if git.dirty { " (dirty)" } else { "" }));
-    output.iter().for_each(|folder| text += &format!("output: {folder}\n"));
-    status
-        .causes
-        .iter()
-        .for_each(|cause| text += &format!("attempt {}: {}\n", cause.attempt, cause.describe(&run.gang)));
-    let row = |rank: usize| {
-        let (result, seen) =
-            (status.ranks.get(&rank).cloned().unwrap_or_default(), ranks.iter().find(|seen| seen.id.rank == rank));
-        let is_blamed =
-            status.causes.last().is_some_and(|cause| cause.attempt == status.attempt && cause.rank == Some(rank));
-        let state = match seen {
-            _ if is_blamed => "failed".to_owned(),
+    if let Some(git) = &run.git {
+        text += &format!("commit: {}{}\n", git.commit, if git.dirty { " (dirty)" } else { "" });
+    }
+    if let Some(folder) = output {
+        text += &format!("output: {folder}\n");
+    }
+    for cause in &status.causes {
+        text += &format!("attempt {}: {}\n", cause.attempt, cause.describe(run.gang()));
+    }
+    let by_number: HashMap<usize, &RankStatus> = ranks.iter().map(|rank| (rank.id.rank, rank)).collect();
+    let blamed = status.causes.last().filter(|cause| cause.attempt == status.attempt).and_then(|cause| cause.rank);
+    let mut rows = vec![["RANK", "NAME", "NODE", "EXIT", "STATE"].map(str::to_owned).to_vec()];
+    for number in 0..run.gang().ranks.len() {
+        let result = status.ranks.get(&number).cloned().unwrap_or_default();
+        let state = match by_number.get(&number) {
+            _ if blamed == Some(number) => "failed".to_owned(),
             _ if result.succeeded => "succeeded".to_owned(),
-            Some(seen) if !matches!(seen.state, RankState::Succeeded | RankState::Failed(_)) => live::doing(seen),
+            Some(rank) if !matches!(rank.state, RankState::Succeeded | RankState::Failed(_)) => live::activity(rank),
             _ => "stopped".to_owned(),
         };
-        vec![
-            rank.to_string(),
-            run.gang.label(rank),
+        let exit_code = result.exit_code.map(|code| code.to_string()).unwrap_or_default();
+        rows.push(vec![
+            number.to_string(),
+            run.gang().label(number),
             result.node.unwrap_or_default(),
-            result.exit_code.map(|code| code.to_string()).unwrap_or_default(),
+            exit_code,
             state,
-        ]
-    };
-    let heading = ["RANK", "NAME", "NODE", "EXIT", "STATE"].map(str::to_owned).to_vec();
-    printable(&format!(
-        "{}\n\n{}",
-        text.trim_end(),
-        columns(
-            &std::iter::once(heading).chain((0..run.gang.ranks.len()).map(row)).collect::<Vec<_>>(),
-            &Term::stdout()
-        )
-    ))
+        ]);
+    }
+    printable(&format!("{}\n\n{}", text.trim_end(), columns(&rows, &Term::stdout())))
 }

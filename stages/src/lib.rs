@@ -14,10 +14,12 @@ mod lock_file;
 mod lower;
 mod once;
 mod request;
+mod session;
 mod unusable_files;
 
 pub use explain::Explain;
-pub use launch::{conduct, failure_of};
+pub use launch::failure_of;
 pub use lock_file::{Pin, lock};
 pub use lower::execute;
 pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};
+pub use session::Session;

@@ -13,6 +13,7 @@ use serde::{Deserialize, Serialize};
 use crate::base::look_up;
 use crate::context::Context;
 use crate::request::Request;
+use crate::session::Session;
 
 const VERSION: u32 = 1;
 
@@ -61,7 +62,7 @@ impl LockFile {
 
 /// Pins of bases that these jobs do not use are kept: other params, or another workflow in the folder, may use them.
 pub async fn lock(request: Request, update: bool) -> Result<Vec<Pin>, Failure> {
-    let context = Context::new(request)?;
+    let context = Context::new(&Session::open(&request)?, request);
     let mut file = LockFile::read(&context.request.workflow)?;
     let bases = context.request.jobs.iter().flat_map(|job| &job.shapes).filter_map(|shape| {
         match shape.image.base.to_string().parse() {

@@ -1,15 +1,14 @@
 //! What the command line asks of this crate, and what it hears back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use podwright_engine::{Progress, Report};
-use podwright_launch::{Machine, Observer, Record};
+use podwright_launch::{Backend, Manifests, Observer, RunRecord};
 use podwright_oci::{BaseName, Repository};
-use podwright_spec::{Backend, Job, Workflow};
-use serde_json::Value;
+use podwright_spec::{Backend as BackendKind, Job, Workflow};
 use tokio_util::sync::CancellationToken;
 
 pub struct Request {
@@ -33,19 +32,26 @@ pub struct Request {
     pub cancel: CancellationToken,
 }
 
+impl Request {
+    /// An empty variable counts as unset.
+    pub(crate) fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+}
+
 pub enum Goal {
     Build,
     Render,
-    Launch(Box<Launching>),
+    Launch(Arc<Launching>),
 }
 
 pub struct Launching {
-    pub kind: Backend,
-    pub backend: Arc<dyn podwright_launch::Backend>,
-    pub machine: Machine,
+    pub kind: BackendKind,
+    pub backend: Arc<dyn Backend>,
     /// The jobs to launch anew.
-    pub rerun: Vec<String>,
-    pub resume: Option<Record>,
+    pub rerun: HashSet<String>,
+    /// The run whose output folder its job takes over.
+    pub resume: Option<RunRecord>,
     pub replace: bool,
     pub detach: bool,
 }
@@ -55,15 +61,15 @@ pub struct Outcome {
     pub stages: Vec<Report>,
     pub jobs: Vec<JobResult>,
     pub uploaded_bytes: u64,
-    /// For [`Goal::Render`].
-    pub objects: Vec<Value>,
+    /// For [`Goal::Render`]: each job's objects.
+    pub manifests: Vec<Box<dyn Manifests>>,
 }
 
 pub struct JobResult {
     pub job: Job,
     /// For each of the job's shapes.
     pub images: Vec<Option<String>>,
-    pub record: Option<Record>,
+    pub record: Option<RunRecord>,
 }
 
 /// A blob on its way. It is over when this is dropped.
@@ -74,8 +80,7 @@ pub struct Transfer {
 }
 
 pub trait Reporter: Progress + Observer {
-    fn note(&self, message: String);
-    /// For those who ask for more.
+    /// Shown with `--verbose`.
     fn trace(&self, message: String);
     /// A line from the builder that this stage runs.
     fn builder_said(&self, stage: &str, line: &str);

@@ -29,7 +29,7 @@ fn two_cold_machines_at_once_share_one_run() {
 fn after_kill_9_the_same_command_attaches() {
     let cluster = script_job(json!({}), json!({}), &format!("echo up; {UNTIL_GO}; echo done"));
     cluster.spawn("run").wait_for("] up").signal("KILL").finish();
-    cluster.spawn("run").wait_for("] up").signal("INT").finish().exits(130).says("goes on");
+    cluster.spawn("run").wait_for("] up").signal("INT").finish().exits(130).says("is still running");
     let mut again = cluster.spawn("run");
     again.wait_for("attaching to");
     go(&cluster, &rank_pods(&cluster)[0]);

@@ -57,7 +57,7 @@ fn a_failure_stops_a_gang_whose_command_was_killed() {
 fn an_interrupt_only_detaches_from_a_run_that_was_joined() {
     let project = waiting("");
     let run = project.summary("run --detach").run("job");
-    project.spawn("run").wait_for("] up").signal("INT").finish().exits(130).says("goes on");
+    project.spawn("run").wait_for("] up").signal("INT").finish().exits(130).says("is still running");
     go(&project);
     project.run(&format!("wait {run}")).ok();
 }
@@ -99,12 +99,12 @@ fn a_success_is_not_reused_once_another_run_has_taken_its_output() {
 }
 
 #[test]
-fn gc_removes_read_only_folders_and_leaves_the_cluster_alone_beside_a_broken_workflow() {
+fn gc_removes_read_only_folders_and_leaves_the_cluster_alone_beside_a_workflow_with_no_name() {
     let project = script_job("", 1, "mkdir kept && touch kept/file && chmod 555 kept");
     project.summary("run");
     project.run("gc --all").ok().says("removed 1 finished run");
     project
-        .replace("podwright.yaml", "jobs:", "jbos:")
+        .replace("podwright.yaml", "name: test", "nmae: test")
         .run("gc --all --backend kubernetes")
         .exits(2)
         .says("did you mean");

@@ -1,4 +1,4 @@
-//! What one rank runs: its command and variables, with those that its framework needs to find its peers.
+//! What each rank runs: its command and variables, with those that its framework needs to find its peers.
 
 pub(crate) mod mpi;
 
@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use podwright_spec::{Framework, Variable};
 use serde_json::json;
 
-use crate::record::{Gang, Run};
+use crate::plan::Gang;
+use crate::record::Run;
 
 /// Where a container finds the attempt's shared files, and the runs' output folders.
 pub(crate) const SHARED_MOUNT: &str = "/podwright/run";
@@ -20,19 +21,24 @@ pub(crate) const PEER_PORT: u16 = 2222;
 pub(crate) struct Addresses {
     pub attempt: u32,
     pub leader: String,
-    /// What rank 0 calls itself: it must recognise the name, and be able to bind to it.
-    pub leader_at_home: String,
+    /// The leader's address as rank 0 is told it: rank 0 must recognise it as its own, and be able to bind to it.
+    pub leader_for_itself: String,
     pub port: u16,
-    /// For each rank, a host that takes any port.
+    /// For each rank, a host on which any port can be reached.
     pub hosts: Vec<String>,
-    /// For each rank, where its TensorFlow or ssh server is. These resolve from the start.
-    pub peers: Vec<(String, u16)>,
+    /// For each rank, where its TensorFlow or ssh server is. These resolve before the rank has started.
+    pub peers: Vec<Peer>,
     /// The folder that holds `shared_files`.
     pub shared: String,
     /// The folder that holds output folders.
     pub storage: Option<String>,
-    /// All ranks share one host and one file system.
-    pub is_local: bool,
+    /// Whether all ranks share one network and one file system.
+    pub is_one_host: bool,
+}
+
+pub(crate) struct Peer {
+    pub host: String,
+    pub port: u16,
 }
 
 pub(crate) struct Process {
@@ -40,107 +46,169 @@ pub(crate) struct Process {
     pub env: BTreeMap<String, String>,
 }
 
+/// A rank that takes part in the framework's group, which helpers do not.
+struct Member {
+    rank: usize,
+    processes: u32,
+}
+
+/// Helpers are numbered last, so members are the ranks before them.
+fn members(gang: &Gang) -> impl Iterator<Item = Member> {
+    (0..gang.ranks.len())
+        .take_while(|&rank| !gang.ranks[rank].helper)
+        .map(|rank| Member { rank, processes: gang.shape(rank).settings.processes })
+}
+
 /// The files that every rank of an attempt can read, by name.
 pub(crate) fn shared_files(run: &Run, addresses: &Addresses) -> BTreeMap<&'static str, String> {
-    let lines = run
-        .gang
-        .ranks
-        .iter()
-        .zip(&addresses.hosts)
-        .enumerate()
-        .map(|(number, (rank, host))| format!("{number} {} {host}\n", rank.role));
-    let mut files = BTreeMap::from([("hosts", lines.collect())]);
-    if run.gang.policy.framework == Framework::Mpi {
+    let mut hosts = String::new();
+    for (number, rank) in run.gang().ranks.iter().enumerate() {
+        hosts += &format!("{number} {} {}\n", rank.role, addresses.hosts[number]);
+    }
+    let mut files = BTreeMap::from([("hosts", hosts)]);
+    if run.gang().policy.framework == Framework::Mpi {
         files.extend(mpi::files(run, addresses));
     }
     files
 }
 
-pub(crate) fn process(run: &Run, number: usize, addresses: &Addresses) -> Process {
-    let gang = &run.gang;
-    let (rank, settings) = (&gang.ranks[number], &gang.shape(number).settings);
-    let leader = if number == 0 { &addresses.leader_at_home } else { &addresses.leader };
-    let folder = |name: Option<&String>| Some(format!("{}/{}", addresses.storage.as_ref()?, name?));
-    let value = |variable: &Variable| match variable {
-        Variable::Rank => number.to_string(),
-        Variable::Index => rank.index.to_string(),
-        Variable::Role => rank.role.clone(),
-        Variable::Size => gang.ranks.len().to_string(),
-        Variable::Leader => leader.clone(),
-        Variable::Port => addresses.port.to_string(),
-        Variable::Output => folder(Some(&run.output)).unwrap_or_default(),
-        Variable::JobOutput(job) => folder(gang.inputs.get(job)).unwrap_or_default(),
-    };
-    let mut env = vec![
-        ("PODWRIGHT_RUN", run.name.clone()),
-        ("PODWRIGHT_ATTEMPT", addresses.attempt.to_string()),
-        ("PODWRIGHT_ROLE", value(&Variable::Role)),
-        ("PODWRIGHT_INDEX", value(&Variable::Index)),
-        ("PODWRIGHT_RANK", value(&Variable::Rank)),
-        ("PODWRIGHT_SIZE", value(&Variable::Size)),
-        ("PODWRIGHT_LEADER", value(&Variable::Leader)),
-        ("PODWRIGHT_PORT", value(&Variable::Port)),
-        ("PODWRIGHT_HOSTS", format!("{}/hosts", addresses.shared)),
-        ("PYTHONUNBUFFERED", "1".to_owned()),
-    ];
-    env.extend(folder(Some(&run.output)).map(|output| ("PODWRIGHT_OUTPUT", output)));
-    let mut command = settings.command.as_ref().map(|words| words.iter().map(|word| word.fill(value)).collect());
-    match gang.policy.framework {
-        Framework::Tensorflow => env.extend(tensorflow(gang, number, addresses)),
-        _ if rank.helper => {}
-        Framework::None => {}
-        Framework::Torch => env.extend(torch(gang, number, leader, addresses.port)),
-        Framework::Jax => env.extend([
-            ("JAX_COORDINATOR_ADDRESS", format!("{leader}:{}", addresses.port)),
-            ("JAX_NUM_PROCESSES", members(gang).count().to_string()),
+/// Makes the process of each rank of one attempt. What they share is worked out once, since a gang may be large.
+pub(crate) struct Processes<'a> {
+    run: &'a Run,
+    pub addresses: &'a Addresses,
+    /// For each member, the framework's number for its first process.
+    first_process: Vec<u64>,
+    world_size: u64,
+    /// TensorFlow's servers, by task type.
+    tensorflow_cluster: BTreeMap<&'a str, Vec<String>>,
+}
+
+impl<'a> Processes<'a> {
+    pub(crate) fn new(run: &'a Run, addresses: &'a Addresses) -> Self {
+        let gang = run.gang();
+        let mut first_process = Vec::new();
+        let mut world_size = 0;
+        for member in members(gang) {
+            first_process.push(world_size);
+            world_size += u64::from(member.processes);
+        }
+        let mut tensorflow_cluster: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+        if gang.policy.framework == Framework::Tensorflow {
+            for (rank, peer) in gang.ranks.iter().zip(&addresses.peers) {
+                // An evaluator is no part of the cluster: the others would wait for it.
+                if matches!(rank.role.as_str(), "chief" | "worker" | "ps") {
+                    tensorflow_cluster.entry(&rank.role).or_default().push(format!("{}:{}", peer.host, peer.port));
+                }
+            }
+        }
+        Self { run, addresses, first_process, world_size, tensorflow_cluster }
+    }
+
+    pub(crate) fn of_rank(&self, number: usize) -> Process {
+        let gang = self.run.gang();
+        let settings = &gang.shape(number).settings;
+        let value = |variable: &Variable| self.value(number, variable);
+        let mut command = settings.command.as_ref().map(|words| words.iter().map(|word| word.fill(value)).collect());
+        let mut variables = self.own_variables(number);
+        match gang.policy.framework {
+            Framework::Tensorflow => variables.extend(self.tensorflow_variables(number)),
+            _ if gang.ranks[number].helper => {}
+            Framework::None => {}
+            Framework::Torch => variables.extend(self.torch_variables(number)),
+            Framework::Jax => variables.extend(self.jax_variables(number)),
+            Framework::Mpi => {
+                variables.extend(mpi::variables(self.addresses));
+                command = Some(mpi::command(number, command, self.addresses));
+            }
+        }
+        let mut env: BTreeMap<String, String> =
+            variables.into_iter().map(|(name, value)| (name.to_owned(), value)).collect();
+        for (name, template) in &settings.env {
+            env.insert(name.clone(), template.fill(value));
+        }
+        Process { command, env }
+    }
+
+    fn leader(&self, number: usize) -> &str {
+        if number == 0 { &self.addresses.leader_for_itself } else { &self.addresses.leader }
+    }
+
+    fn output_path(&self, folder: &str) -> Option<String> {
+        self.addresses.storage.as_ref().map(|storage| format!("{storage}/{folder}"))
+    }
+
+    fn value(&self, number: usize, variable: &Variable) -> String {
+        let ranks = &self.run.gang().ranks;
+        match variable {
+            Variable::Rank => number.to_string(),
+            Variable::Index => ranks[number].index.to_string(),
+            Variable::Role => ranks[number].role.clone(),
+            Variable::Size => ranks.len().to_string(),
+            Variable::Leader => self.leader(number).to_owned(),
+            Variable::Port => self.addresses.port.to_string(),
+            Variable::Output => self.output_path(&self.run.output).unwrap_or_default(),
+            Variable::JobOutput(job) => {
+                self.run.inputs.get(job).and_then(|folder| self.output_path(folder)).unwrap_or_default()
+            }
+        }
+    }
+
+    fn own_variables(&self, number: usize) -> Vec<(&'static str, String)> {
+        let mut variables = vec![
+            ("PODWRIGHT_RUN", self.run.name.clone()),
+            ("PODWRIGHT_ATTEMPT", self.addresses.attempt.to_string()),
+            ("PODWRIGHT_ROLE", self.value(number, &Variable::Role)),
+            ("PODWRIGHT_INDEX", self.value(number, &Variable::Index)),
+            ("PODWRIGHT_RANK", self.value(number, &Variable::Rank)),
+            ("PODWRIGHT_SIZE", self.value(number, &Variable::Size)),
+            ("PODWRIGHT_LEADER", self.value(number, &Variable::Leader)),
+            ("PODWRIGHT_PORT", self.value(number, &Variable::Port)),
+            ("PODWRIGHT_HOSTS", format!("{}/hosts", self.addresses.shared)),
+            ("PYTHONUNBUFFERED", "1".to_owned()),
+        ];
+        if let Some(output) = self.output_path(&self.run.output) {
+            variables.push(("PODWRIGHT_OUTPUT", output));
+        }
+        variables
+    }
+
+    /// torchrun reads the `PET_` variables and sets the others anew for each process; a bare script reads the others.
+    fn torch_variables(&self, number: usize) -> Vec<(&'static str, String)> {
+        let first_process = self.first_process.get(number).copied().unwrap_or(self.world_size);
+        vec![
+            ("MASTER_ADDR", self.leader(number).to_owned()),
+            ("MASTER_PORT", self.addresses.port.to_string()),
+            ("RANK", first_process.to_string()),
+            ("WORLD_SIZE", self.world_size.to_string()),
+            ("LOCAL_RANK", "0".to_owned()),
+            ("PET_MASTER_ADDR", self.leader(number).to_owned()),
+            ("PET_MASTER_PORT", self.addresses.port.to_string()),
+            ("PET_NNODES", self.first_process.len().to_string()),
+            ("PET_NODE_RANK", number.to_string()),
+            ("PET_NPROC_PER_NODE", self.run.gang().shape(number).settings.processes.to_string()),
+        ]
+    }
+
+    fn jax_variables(&self, number: usize) -> Vec<(&'static str, String)> {
+        vec![
+            ("JAX_COORDINATOR_ADDRESS", format!("{}:{}", self.leader(number), self.addresses.port)),
+            ("JAX_NUM_PROCESSES", self.first_process.len().to_string()),
             ("JAX_PROCESS_ID", number.to_string()),
-        ]),
-        Framework::Mpi => {
-            env.extend(mpi::variables(addresses));
-            command = Some(mpi::command(number, command, addresses));
-        }
+        ]
     }
-    let own = settings.env.iter().map(|(name, template)| (name.clone(), template.fill(value)));
-    Process { command, env: env.into_iter().map(|(name, value)| (name.to_owned(), value)).chain(own).collect() }
-}
 
-/// The ranks that are not helpers, each with its number of processes. Helpers are numbered last.
-fn members(gang: &Gang) -> impl Iterator<Item = (usize, u32)> {
-    (0..gang.ranks.len())
-        .take_while(|&rank| !gang.ranks[rank].helper)
-        .map(|rank| (rank, gang.shape(rank).settings.processes))
-}
-
-/// torchrun reads the `PET_` variables and sets the others anew for each process; a bare script reads the others.
-fn torch(gang: &Gang, number: usize, leader: &str, port: u16) -> Vec<(&'static str, String)> {
-    let processes_before =
-        |end: usize| members(gang).take(end).map(|(_, processes)| processes).sum::<u32>().to_string();
-    let processes = gang.shape(number).settings.processes.to_string();
-    vec![
-        ("MASTER_ADDR", leader.to_owned()),
-        ("MASTER_PORT", port.to_string()),
-        ("RANK", processes_before(number)),
-        ("WORLD_SIZE", processes_before(usize::MAX)),
-        ("LOCAL_RANK", "0".to_owned()),
-        ("PET_MASTER_ADDR", leader.to_owned()),
-        ("PET_MASTER_PORT", port.to_string()),
-        ("PET_NNODES", members(gang).count().to_string()),
-        ("PET_NODE_RANK", number.to_string()),
-        ("PET_NPROC_PER_NODE", processes),
-    ]
-}
-
-fn tensorflow(gang: &Gang, number: usize, addresses: &Addresses) -> Option<(&'static str, String)> {
-    let mut cluster: BTreeMap<&str, Vec<String>> = BTreeMap::new();
-    for (rank, (host, port)) in gang.ranks.iter().zip(&addresses.peers) {
-        // An evaluator is no part of the cluster: the others would wait for it.
-        if matches!(rank.role.as_str(), "chief" | "worker" | "ps") {
-            cluster.entry(&rank.role).or_default().push(format!("{host}:{port}"));
+    fn tensorflow_variables(&self, number: usize) -> Vec<(&'static str, String)> {
+        let rank = &self.run.gang().ranks[number];
+        if !self.tensorflow_cluster.contains_key(rank.role.as_str()) && rank.role != "evaluator" {
+            return Vec::new();
         }
+        let config = json!({"cluster": self.tensorflow_cluster, "task": {"type": rank.role, "index": rank.index}});
+        vec![("TF_CONFIG", config.to_string())]
     }
-    let rank = &gang.ranks[number];
-    let is_task = cluster.contains_key(rank.role.as_str()) || rank.role == "evaluator";
-    is_task.then(|| {
-        ("TF_CONFIG", json!({"cluster": cluster, "task": {"type": rank.role, "index": rank.index}}).to_string())
-    })
+
+    /// Whether `TF_CONFIG`, which lists every server, is longer than Linux lets one variable be.
+    pub(crate) fn is_tensorflow_config_too_long(&self) -> bool {
+        const LONGEST_VARIABLE: usize = 128 << 10;
+        json!(self.tensorflow_cluster).to_string().len() > LONGEST_VARIABLE
+    }
 }

@@ -1,4 +1,4 @@
-//! MPI over ssh: rank 0 runs the command, and the other ranks serve ssh. Locally all slots are rank 0's.
+//! MPI over ssh: rank 0 runs the command, and the other ranks serve ssh. On one host all slots are rank 0's.
 
 use std::io::Read;
 
@@ -14,25 +14,36 @@ pub(crate) const KEYS_MOUNT: &str = "/podwright/ssh";
 const SSH_ARGUMENTS: &str = "-F /dev/shm/podwright-ssh/config";
 
 pub(super) fn files(run: &Run, addresses: &Addresses) -> Vec<(&'static str, String)> {
-    let slots: Vec<(String, u32)> = if addresses.is_local {
-        vec![("localhost".to_owned(), members(&run.gang).map(|(_, slots)| slots).sum())]
-    } else {
-        // mpirun knows its own host name, and starts those processes without ssh.
-        let host = |rank: usize| if rank == 0 { run.host_name(0) } else { addresses.peers[rank].0.clone() };
-        members(&run.gang).filter(|(_, slots)| *slots > 0).map(|(rank, slots)| (host(rank), slots)).collect()
+    let gang = run.gang();
+    let mut openmpi_hosts = String::new();
+    let mut hydra_hosts = String::new();
+    let mut add_host = |host: &str, slots: u32| {
+        openmpi_hosts += &format!("{host} slots={slots}\n");
+        hydra_hosts += &format!("{host}:{slots}\n");
     };
+    if addresses.is_one_host {
+        add_host("localhost", members(gang).map(|member| member.processes).sum());
+    } else {
+        for member in members(gang).filter(|member| member.processes > 0) {
+            // mpirun knows its own host name, and starts those processes without ssh.
+            let host = if member.rank == 0 { &run.host_name(0) } else { &addresses.peers[member.rank].host };
+            add_host(host, member.processes);
+        }
+    }
+    let workers = members(gang).skip(1).map(|member| format!("{}\n", addresses.peers[member.rank].host));
     vec![
-        ("mpi-wait", (run.gang.policy.start_timeout_seconds.unwrap_or(1800) + 60).to_string()),
+        ("mpi-wait", (gang.policy.start_timeout_seconds.unwrap_or(1800) + 60).to_string()),
         ("mpi.sh", include_str!("mpi.sh").to_owned()),
-        ("mpi-workers", members(&run.gang).skip(1).map(|(rank, _)| format!("{}\n", addresses.peers[rank].0)).collect()),
-        ("openmpi-hosts", slots.iter().map(|(host, slots)| format!("{host} slots={slots}\n")).collect()),
-        ("hydra-hosts", slots.iter().map(|(host, slots)| format!("{host}:{slots}\n")).collect()),
+        ("mpi-workers", workers.collect()),
+        ("openmpi-hosts", openmpi_hosts),
+        ("hydra-hosts", hydra_hosts),
     ]
 }
 
 /// For Open MPI 4 and 5, MPICH and Intel MPI alike. Each ignores the others'.
 pub(super) fn variables(addresses: &Addresses) -> Vec<(&'static str, String)> {
-    let (openmpi, hydra) = (format!("{}/openmpi-hosts", addresses.shared), format!("{}/hydra-hosts", addresses.shared));
+    let openmpi = format!("{}/openmpi-hosts", addresses.shared);
+    let hydra = format!("{}/hydra-hosts", addresses.shared);
     let mut variables = vec![
         ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
         ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
@@ -44,7 +55,7 @@ pub(super) fn variables(addresses: &Addresses) -> Vec<(&'static str, String)> {
         ("HYDRA_HOST_FILE", &hydra),
         ("I_MPI_HYDRA_HOST_FILE", &hydra),
     ];
-    if !addresses.is_local {
+    if !addresses.is_one_host {
         variables.extend([
             ("OMPI_MCA_orte_keep_fqdn_hostnames", "true"),
             ("PRTE_MCA_prte_keep_fqdn_hostnames", "true"),
@@ -62,15 +73,17 @@ pub(super) fn variables(addresses: &Addresses) -> Vec<(&'static str, String)> {
 
 pub(super) fn command(rank: usize, command: Option<Vec<String>>, addresses: &Addresses) -> Vec<String> {
     let script = |task: &str| vec!["/bin/sh".to_owned(), format!("{}/mpi.sh", addresses.shared), task.to_owned()];
-    match (rank, addresses.is_local) {
-        (0, true) => command.unwrap_or_default(),
-        (0, false) => [script("launch"), command.unwrap_or_default()].concat(),
-        (_, true) => script("idle"),
-        (_, false) => script("serve"),
+    let command = command.unwrap_or_default();
+    if rank > 0 {
+        script(if addresses.is_one_host { "idle" } else { "serve" })
+    } else if addresses.is_one_host {
+        command
+    } else {
+        [script("launch"), command].concat()
     }
 }
 
-/// A new pair, which serves as both host key and user key, by file name.
+/// A new key pair, which serves as both host key and user key, by file name.
 pub(crate) fn keys() -> Result<[(&'static str, String); 2], Error> {
     let make = || {
         let mut seed = [0; 32];

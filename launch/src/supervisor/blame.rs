@@ -1,90 +1,119 @@
-//! Finds whether a gang has failed, and the one cause: the ranks that die because a peer did are not to blame.
+//! Finds whether a gang has failed, and the one cause: ranks that die because a peer did are not to blame.
 
 use std::time::Duration;
 
-use super::decide::View;
-use crate::backend::{Hope, RankState, Seen};
-use crate::record::{Cause, Fault, Gang, Status};
+use super::view::View;
+use crate::plan::Gang;
+use crate::rank::{Fault, RankState, RankStatus, Recovery};
+use crate::record::{Cause, RunStatus};
 
-/// How long a failed pull or a missing Secret is given to heal.
-pub const SLIM_HOPE_WAIT: Duration = Duration::from_secs(30);
-/// How long a node may stay silent once Kubernetes has marked it not ready.
-const LOST_AFTER: Duration = Duration::from_secs(15);
+/// How long a blocker that is unlikely to clear, such as a failed pull or a missing Secret, is waited for.
+pub const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(super) fn is_lost(seen: &Seen, view: &View) -> bool {
-    seen.state == RankState::Unreachable && view.has_lasted(seen.since, LOST_AFTER)
+/// A rank of the current attempt that has not succeeded.
+#[derive(Clone, Copy)]
+pub(super) struct Suspect<'a> {
+    pub rank: usize,
+    /// `None` if the rank does not exist.
+    pub status: Option<&'a RankStatus>,
 }
 
-fn cause(status: &Status, fault: Fault, rank: Option<usize>, seen: Option<&Seen>) -> Cause {
+struct FailedRank<'a> {
+    suspect: Suspect<'a>,
+    fault: Fault,
+}
+
+fn gang_cause(run: &RunStatus, fault: Fault) -> Cause {
     Cause {
-        attempt: status.attempt,
+        attempt: run.attempt,
         fault,
-        rank,
-        node: seen.and_then(|seen| seen.node.clone()).or_else(|| status.ranks.get(&rank?)?.node.clone()),
-        exit_code: seen.and_then(|seen| seen.exit_code),
-        detail: seen.map(|seen| seen.detail.chars().take(1000).collect()).unwrap_or_default(),
+        rank: None,
+        node: None,
+        exit_code: None,
+        detail: String::new(),
         last_lines: Vec::new(),
     }
 }
 
-pub(super) fn refused(status: &Status, message: &str) -> Cause {
-    Cause { detail: message.chars().take(2000).collect(), ..cause(status, Fault::Refused, None, None) }
-}
-
-/// An API server can answer "try again" for ever, as it does while an admission webhook is down.
-pub(super) fn never_created(gang: &Gang, status: &Status, rank: usize, view: &View) -> Option<Cause> {
-    let is_late = view.has_lasted(status.attempt_began, Duration::from_secs(gang.policy.start_timeout_seconds?));
-    let detail = "it could not be created".to_owned();
-    is_late.then(|| Cause { detail, ..cause(status, Fault::StartTimeout, Some(rank), None) })
-}
-
-/// `unfinished` has each rank that has not succeeded, with what is seen of it.
-pub(super) fn find(gang: &Gang, status: &Status, unfinished: &[(usize, Option<&Seen>)], view: &View) -> Option<Cause> {
-    let is_past =
-        |since, limit: Option<u64>| limit.is_some_and(|seconds| view.has_lasted(since, Duration::from_secs(seconds)));
-    let fault = |seen: Option<&Seen>| {
-        let Some(seen) = seen else { return Some(Fault::Deleted) };
-        match seen.state {
-            RankState::Failed(fault) => Some(fault),
-            RankState::Unreachable if is_lost(seen, view) => Some(Fault::NodeLost),
-            RankState::Waiting(Hope::None) => Some(Fault::CannotStart),
-            RankState::Waiting(Hope::Slim) if view.has_lasted(seen.since, SLIM_HOPE_WAIT) => Some(Fault::CannotStart),
-            RankState::Waiting(_) if is_past(status.attempt_began, gang.policy.start_timeout_seconds) => {
-                Some(Fault::StartTimeout)
-            }
-            _ => None,
-        }
-    };
-    let faults: Vec<(Fault, usize, Option<&Seen>)> =
-        unfinished.iter().filter_map(|&(rank, seen)| Some((fault(seen)?, rank, seen))).collect();
-    // No peer can cause anything but an exit. Of exits the first counts, and where the clock cannot tell, the one
-    // whose code is not the 1 of an uncaught "connection reset".
-    let grain = view.lag.as_millis().clamp(1, 1000) as u64;
-    let first = faults.iter().min_by_key(|(fault, rank, seen)| {
-        let ended = seen.and_then(|seen| seen.ended).unwrap_or(0);
-        (*fault == Fault::Exit, ended / grain, seen.is_some_and(|seen| seen.exit_code == Some(1)), ended, *rank)
-    });
-    match first {
-        Some(&(Fault::Exit, rank, seen)) => {
-            // The rank that died first may not be the first whose death is reported.
-            let has_settled =
-                faults.iter().filter_map(|(.., seen)| *seen).any(|seen| view.has_lasted(seen.since, view.lag));
-            (has_settled || faults.len() == unfinished.len()).then(|| cause(status, Fault::Exit, Some(rank), seen))
-        }
-        Some((Fault::Timeout, ..)) => Some(cause(status, Fault::Timeout, None, None)),
-        Some(&(fault, rank, seen)) => Some(cause(status, fault, Some(rank), seen)),
-        None => {
-            is_past(status.started?, gang.policy.timeout_seconds).then(|| cause(status, Fault::Timeout, None, None))
-        }
+fn rank_cause(run: &RunStatus, fault: Fault, Suspect { rank, status }: Suspect) -> Cause {
+    let recorded_node = || run.ranks.get(&rank)?.node.clone();
+    Cause {
+        rank: Some(rank),
+        node: status.and_then(|status| status.node.clone()).or_else(recorded_node),
+        exit_code: status.and_then(|status| status.exit_code),
+        detail: status.map(|status| status.detail.chars().take(1000).collect()).unwrap_or_default(),
+        ..gang_cause(run, fault)
     }
 }
 
-/// Peers notice a dead node long before Kubernetes does. If one turns up while the gang stops, it was the cause.
-pub(super) fn lost_node_after_all(status: &Status, current: &[Option<&Seen>], view: &View) -> Option<Cause> {
-    status.causes.last().filter(|cause| cause.attempt == status.attempt && cause.fault == Fault::Exit)?;
-    let lost = current
-        .iter()
-        .flatten()
-        .find(|seen| seen.state == RankState::Unreachable && (is_lost(seen, view) || seen.stopping.is_some()))?;
-    Some(cause(status, Fault::NodeLost, Some(lost.id.rank), Some(lost)))
+pub(super) fn refused(run: &RunStatus, message: &str) -> Cause {
+    Cause { detail: message.chars().take(2000).collect(), ..gang_cause(run, Fault::Refused) }
+}
+
+/// An API server can answer "try again" for ever, as it does while an admission webhook is down.
+pub(super) fn never_created(run: &RunStatus, rank: usize) -> Cause {
+    let cause = rank_cause(run, Fault::StartTimeout, Suspect { rank, status: None });
+    Cause { detail: "it could not be created".to_owned(), ..cause }
+}
+
+fn fault_of(gang: &Gang, run: &RunStatus, suspect: Suspect, view: &View) -> Option<Fault> {
+    let Some(rank) = suspect.status else { return Some(Fault::Deleted) };
+    match rank.state {
+        RankState::Failed(fault) => Some(fault),
+        RankState::Unreachable if view.is_node_lost(rank) => Some(Fault::NodeLost),
+        RankState::Pending(blocker) => match blocker.recovery() {
+            Recovery::Impossible => Some(Fault::CannotStart),
+            Recovery::Unlikely if view.has_lasted(rank.since, RECOVERY_TIMEOUT) => Some(Fault::CannotStart),
+            _ if view.is_past_limit(run.attempt_began, gang.policy.start_timeout_seconds) => Some(Fault::StartTimeout),
+            _ => None,
+        },
+        _ => None,
+    }
+}
+
+/// The lowest is blamed. A dead peer can make a rank exit and nothing else, so other faults come before exits. Among
+/// exits the earliest counts. Where the clock cannot tell, code 1 comes last: an uncaught "connection reset" gives it.
+fn blame_order(failed: &FailedRank, view: &View) -> impl Ord + use<> {
+    let clock_resolution = view.lag.as_millis().clamp(1, 1000) as u64;
+    let status = failed.suspect.status;
+    let ended_at = status.and_then(|status| status.ended_at).unwrap_or(0);
+    let has_code_1 = status.is_some_and(|status| status.exit_code == Some(1));
+    (failed.fault == Fault::Exit, ended_at / clock_resolution, has_code_1, ended_at, failed.suspect.rank)
+}
+
+pub(super) fn find_cause(gang: &Gang, run: &RunStatus, suspects: &[Suspect], view: &View) -> Option<Cause> {
+    let mut failed_ranks = Vec::new();
+    for &suspect in suspects {
+        if let Some(fault) = fault_of(gang, run, suspect, view) {
+            failed_ranks.push(FailedRank { suspect, fault });
+        }
+    }
+    let Some(first) = failed_ranks.iter().min_by_key(|failed| blame_order(failed, view)) else {
+        let has_timed_out = view.is_past_limit(run.started?, gang.policy.timeout_seconds);
+        return has_timed_out.then(|| gang_cause(run, Fault::Timeout));
+    };
+    if first.fault == Fault::Timeout {
+        return Some(gang_cause(run, Fault::Timeout));
+    }
+    if first.fault == Fault::Exit && failed_ranks.len() < suspects.len() {
+        // The rank that died first may not be the first whose death is reported.
+        let mut reported = failed_ranks.iter().filter_map(|failed| failed.suspect.status);
+        if !reported.any(|status| view.has_lasted(status.since, view.lag)) {
+            return None;
+        }
+    }
+    Some(rank_cause(run, first.fault, first.suspect))
+}
+
+/// Peers notice a dead node long before Kubernetes does. If one turns up while the gang stops, it was the real cause.
+pub(super) fn lost_node_behind_exit(run: &RunStatus, ranks: &[Option<&RankStatus>], view: &View) -> Option<Cause> {
+    let blamed = run.causes.last()?;
+    if blamed.attempt != run.attempt || blamed.fault != Fault::Exit {
+        return None;
+    }
+    let is_lost = |rank: &&RankStatus| {
+        view.is_node_lost(rank) || (rank.state == RankState::Unreachable && rank.stopping.is_some())
+    };
+    let lost = ranks.iter().flatten().copied().find(is_lost)?;
+    Some(rank_cause(run, Fault::NodeLost, Suspect { rank: lost.id.rank, status: Some(lost) }))
 }

@@ -1,10 +1,13 @@
 //! The supervisor's rule: a pure function from a run's status and its ranks' states to the next step.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::blame::{self, is_lost};
-use crate::backend::{RankId, RankState, Seen};
-use crate::record::{Cause, Fault, Gang, Millis, Phase, State, Status};
+use super::blame::{self, Suspect};
+use super::view::View;
+use crate::plan::Gang;
+use crate::rank::{RankId, RankState, RankStatus};
+use crate::record::{Cause, Phase, RunState, RunStatus};
 
 /// A success that is recorded survives the deletion of its pod. Waiting a little spares a write when all end together.
 const RECORD_SUCCESS_AFTER: Duration = Duration::from_secs(3);
@@ -13,28 +16,9 @@ const CONFIRM_STOP_WITHIN: Duration = Duration::from_secs(45);
 /// Keeps the record small however many restarts there are.
 const CAUSES_KEPT: usize = 20;
 
-pub(super) struct View<'a> {
-    pub ranks: &'a [Seen],
-    /// The ranks were read just now, after the status. Only then does their absence mean anything.
-    pub fresh: bool,
-    /// This attempt's addresses have been taken away.
-    pub released: bool,
-    /// Why this attempt's ranks could not be created.
-    pub refusal: Option<&'a str>,
-    pub cancel: bool,
-    pub lag: Duration,
-    pub now: Millis,
-}
-
-impl View<'_> {
-    pub(super) fn has_lasted(&self, since: Millis, duration: Duration) -> bool {
-        u128::from(self.now.saturating_sub(since)) >= duration.as_millis()
-    }
-}
-
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
-    Record(Status),
+    Store(RunStatus),
     Refresh,
     Create(Vec<usize>),
     Stop(Vec<RankId>),
@@ -44,120 +28,159 @@ pub(super) enum Step {
     Done,
 }
 
-pub(super) fn decide(gang: &Gang, status: &Status, view: &View) -> Step {
-    let mut current: Vec<Option<&Seen>> = vec![None; gang.ranks.len()];
-    view.ranks
-        .iter()
-        .filter(|seen| seen.id.attempt == status.attempt)
-        .for_each(|seen| current[seen.id.rank] = Some(seen));
-    let next = Status { serial: status.serial + 1, ..status.clone() };
-    // Only a supervisor with an old view of the record makes these, but whoever sees them ends them.
-    let strays = || view.ranks.iter().filter(|seen| seen.id.attempt < status.attempt);
-    let all = || view.ranks.iter().filter(|seen| seen.id.attempt <= status.attempt);
-
+pub(super) fn decide(gang: &Gang, status: &RunStatus, view: &View) -> Step {
+    let mut current = vec![None; gang.ranks.len()];
+    for rank in view.ranks.iter().filter(|rank| rank.id.attempt == status.attempt) {
+        current[rank.id.rank] = Some(rank);
+    }
+    let attempt = Attempt { gang, status, view, current };
     match status.phase {
-        Phase::Finished(_) => wind_down(all(), view).unwrap_or(Step::Done),
-        Phase::Creating | Phase::Launched | Phase::Stopping(None) if view.cancel => {
-            Step::Record(stopping(next, Some(State::Cancelled), &current))
+        Phase::Finished(_) => attempt.stop_ranks_up_to(status.attempt).unwrap_or(Step::Done),
+        Phase::Creating | Phase::Launched | Phase::Restarting if view.cancel => {
+            Step::Store(attempt.next_with_results(Phase::Stopping(RunState::Cancelled)))
         }
-        Phase::Creating => {
-            let missing: Vec<usize> = (0..current.len()).filter(|&rank| current[rank].is_none()).collect();
-            match view.refusal {
-                Some(refusal) => Step::Record(failed(gang, next, blame::refused(status, refusal), &current)),
-                None if missing.is_empty() => Step::Record(Status { phase: Phase::Launched, ..next }),
-                None => match blame::never_created(gang, status, missing[0], view) {
-                    Some(cause) => Step::Record(failed(gang, next, cause, &current)),
-                    None => wind_down(strays(), view).unwrap_or(Step::Create(missing)),
-                },
+        Phase::Creating => attempt.while_creating(),
+        Phase::Launched => attempt.while_launched(),
+        Phase::Restarting | Phase::Stopping(_) => attempt.while_stopping(),
+    }
+}
+
+struct Attempt<'a> {
+    gang: &'a Gang,
+    status: &'a RunStatus,
+    view: &'a View<'a>,
+    /// This attempt's ranks by number, where they exist.
+    current: Vec<Option<&'a RankStatus>>,
+}
+
+impl Attempt<'_> {
+    fn while_creating(&self) -> Step {
+        if let Some(refusal) = self.view.refusal {
+            return self.fail(blame::refused(self.status, refusal));
+        }
+        let missing: Vec<usize> = (0..self.current.len()).filter(|&rank| self.current[rank].is_none()).collect();
+        if missing.is_empty() {
+            return Step::Store(RunStatus { phase: Phase::Launched, ..self.next() });
+        }
+        if self.view.is_past_limit(self.status.attempt_began, self.gang.policy.start_timeout_seconds) {
+            return self.fail(blame::never_created(self.status, missing[0]));
+        }
+        self.stop_stale_ranks().unwrap_or(Step::Create(missing))
+    }
+
+    fn while_launched(&self) -> Step {
+        let mut suspects = Vec::new();
+        for (rank, &status) in self.current.iter().enumerate() {
+            if !self.is_recorded_success(rank) && status.is_none_or(|status| status.state != RankState::Succeeded) {
+                suspects.push(Suspect { rank, status });
             }
         }
-        Phase::Launched => match supervise(gang, next, &current, view) {
-            Step::Wait => wind_down(strays(), view).unwrap_or(Step::Wait),
-            step => step,
-        },
-        Phase::Stopping(outcome) => {
-            if let Some(cause) = blame::lost_node_after_all(status, &current, view) {
-                let mut next = next;
-                next.causes.pop();
-                next.causes.push(cause);
-                return Step::Record(next);
+        // A helper may well fail once those that it served are gone, so success is looked at first.
+        if suspects.iter().all(|suspect| self.gang.only_serves(suspect.rank)) {
+            return self.store_as_started(Phase::Stopping(RunState::Succeeded));
+        }
+        if let Some(cause) = blame::find_cause(self.gang, self.status, &suspects, self.view) {
+            return if self.view.fresh { self.fail(cause) } else { Step::Refresh };
+        }
+        if self.current.iter().flatten().any(|rank| self.is_worth_recording(rank)) {
+            return self.store_as_started(Phase::Launched);
+        }
+        self.stop_stale_ranks().unwrap_or(Step::Wait)
+    }
+
+    fn while_stopping(&self) -> Step {
+        if let Some(cause) = blame::lost_node_behind_exit(self.status, &self.current, self.view) {
+            let mut next = self.next();
+            next.causes.pop();
+            next.causes.push(cause);
+            return Step::Store(next);
+        }
+        if let Some(step) = self.stop_ranks_up_to(self.status.attempt) {
+            return step;
+        }
+        if !self.view.fresh {
+            return Step::Refresh;
+        }
+        if !self.view.released {
+            return Step::Release;
+        }
+        let now = self.view.now;
+        Step::Store(match self.status.phase {
+            Phase::Stopping(state) => {
+                RunStatus { finished: Some(now), ..self.next_with_results(Phase::Finished(state)) }
             }
-            match wind_down(all(), view) {
-                Some(step) => step,
-                None if !view.fresh => Step::Refresh,
-                None if !view.released => Step::Release,
-                None => Step::Record(stopped(next, outcome, &current, view.now)),
+            _ => RunStatus {
+                phase: Phase::Creating,
+                attempt: self.status.attempt + 1,
+                attempt_began: now,
+                ranks: BTreeMap::new(),
+                ..self.next()
+            },
+        })
+    }
+
+    fn is_recorded_success(&self, rank: usize) -> bool {
+        self.status.ranks.get(&rank).is_some_and(|result| result.succeeded)
+    }
+
+    fn is_worth_recording(&self, rank: &RankStatus) -> bool {
+        let is_first_start = self.status.started.is_none() && rank.has_started();
+        let is_new_success = rank.state == RankState::Succeeded && !self.is_recorded_success(rank.id.rank);
+        is_first_start || (is_new_success && self.view.has_lasted(rank.since, RECORD_SUCCESS_AFTER))
+    }
+
+    /// Only a supervisor with an old copy of the record creates ranks of an earlier attempt. Whoever sees them ends them.
+    fn stop_stale_ranks(&self) -> Option<Step> {
+        self.stop_ranks_up_to(self.status.attempt.saturating_sub(1))
+    }
+
+    /// The next step towards no rank of these attempts being alive, or `None` once that is so.
+    fn stop_ranks_up_to(&self, last_attempt: u32) -> Option<Step> {
+        let view = self.view;
+        let mut is_any_alive = false;
+        let mut to_abandon = Vec::new();
+        let mut to_stop = Vec::new();
+        for rank in view.ranks.iter().filter(|rank| rank.alive && rank.id.attempt <= last_attempt) {
+            is_any_alive = true;
+            let is_overdue =
+                rank.stopping.is_some_and(|grace| view.has_lasted(rank.since, grace + CONFIRM_STOP_WITHIN));
+            if is_overdue || view.is_node_lost(rank) {
+                to_abandon.push(rank.id);
+            } else if rank.stopping.is_none() {
+                to_stop.push(rank.id);
             }
         }
+        if !to_abandon.is_empty() {
+            Some(Step::Abandon(to_abandon))
+        } else if !to_stop.is_empty() {
+            Some(Step::Stop(to_stop))
+        } else {
+            is_any_alive.then_some(Step::Wait)
+        }
     }
-}
 
-fn supervise(gang: &Gang, mut next: Status, current: &[Option<&Seen>], view: &View) -> Step {
-    let is_recorded = |rank: usize| next.ranks.get(&rank).is_some_and(|result| result.succeeded);
-    let has_succeeded =
-        |rank: usize| is_recorded(rank) || current[rank].is_some_and(|seen| seen.state == RankState::Succeeded);
-    // A helper may well fail once those that it served are gone, so success is looked at first.
-    if (0..current.len()).all(|rank| gang.only_serves(rank) || has_succeeded(rank)) {
-        next.started.get_or_insert(view.now);
-        return Step::Record(stopping(next, Some(State::Succeeded), current));
+    fn next(&self) -> RunStatus {
+        RunStatus { serial: self.status.serial + 1, ..self.status.clone() }
     }
-    let unfinished: Vec<(usize, Option<&Seen>)> =
-        current.iter().copied().enumerate().filter(|(rank, _)| !has_succeeded(*rank)).collect();
-    if let Some(cause) = blame::find(gang, &next, &unfinished, view) {
-        return if view.fresh { Step::Record(failed(gang, next, cause, current)) } else { Step::Refresh };
+
+    fn next_with_results(&self, phase: Phase) -> RunStatus {
+        let mut next = self.next();
+        // Before the phase changes, since it decides whether an exit with 0 is a success.
+        next.note_results(self.current.iter().flatten().copied());
+        RunStatus { phase, ..next }
     }
-    let is_news = |seen: &&Seen| {
-        (next.started.is_none() && seen.has_started())
-            || (seen.state == RankState::Succeeded
-                && !is_recorded(seen.id.rank)
-                && view.has_lasted(seen.since, RECORD_SUCCESS_AFTER))
-    };
-    if !current.iter().flatten().any(is_news) {
-        return Step::Wait;
+
+    fn store_as_started(&self, phase: Phase) -> Step {
+        let started = self.status.started.or(Some(self.view.now));
+        Step::Store(RunStatus { started, ..self.next_with_results(phase) })
     }
-    next.started.get_or_insert(view.now);
-    next.note_results(current.iter().flatten().copied());
-    Step::Record(next)
-}
 
-/// The next step towards none of these ranks being alive, or `None` once that is so.
-fn wind_down<'a>(ranks: impl Iterator<Item = &'a Seen>, view: &View) -> Option<Step> {
-    let alive: Vec<&Seen> = ranks.filter(|seen| seen.alive).collect();
-    let those = |test: &dyn Fn(&Seen) -> bool| {
-        Some(alive.iter().filter(|seen| test(seen)).map(|seen| seen.id).collect::<Vec<_>>())
-            .filter(|ids| !ids.is_empty())
-    };
-    let is_overdue =
-        |seen: &Seen| seen.stopping.is_some_and(|grace| view.has_lasted(seen.since, grace + CONFIRM_STOP_WITHIN));
-    (those(&|seen| is_lost(seen, view) || is_overdue(seen)).map(Step::Abandon))
-        .or_else(|| those(&|seen| seen.stopping.is_none()).map(Step::Stop))
-        .or((!alive.is_empty()).then_some(Step::Wait))
-}
-
-fn stopping(mut next: Status, outcome: Option<State>, current: &[Option<&Seen>]) -> Status {
-    next.note_results(current.iter().flatten().copied());
-    Status { phase: Phase::Stopping(outcome), ..next }
-}
-
-fn failed(gang: &Gang, mut next: Status, cause: Cause, current: &[Option<&Seen>]) -> Status {
-    let may_pass =
-        matches!(cause.fault, Fault::Exit | Fault::OutOfMemory | Fault::Evicted | Fault::Deleted | Fault::NodeLost);
-    let outcome = if may_pass && next.attempt <= gang.policy.restarts { None } else { Some(State::Failed) };
-    next.causes.drain(..next.causes.len().saturating_sub(CAUSES_KEPT - 1));
-    next.causes.push(cause);
-    stopping(next, outcome, current)
-}
-
-fn stopped(mut next: Status, outcome: Option<State>, current: &[Option<&Seen>], now: Millis) -> Status {
-    next.note_results(current.iter().flatten().copied());
-    match outcome {
-        Some(state) => Status { phase: Phase::Finished(state), finished: Some(now), ..next },
-        None => Status {
-            phase: Phase::Creating,
-            attempt: next.attempt + 1,
-            attempt_began: now,
-            ranks: Default::default(),
-            ..next
-        },
+    fn fail(&self, cause: Cause) -> Step {
+        let restarts = cause.fault.is_worth_a_restart() && self.status.attempt <= self.gang.policy.restarts;
+        let mut next =
+            self.next_with_results(if restarts { Phase::Restarting } else { Phase::Stopping(RunState::Failed) });
+        next.causes.push(cause);
+        next.causes.drain(..next.causes.len().saturating_sub(CAUSES_KEPT));
+        Step::Store(next)
     }
 }

@@ -1,10 +1,11 @@
-//! The loop that sees a run to its end. It records, then acts, and keeps nothing that matters in memory: so two of
-//! them, or one that dies halfway, do no harm.
+//! The loop that takes a run to its end. It records, then acts, and keeps nothing that matters in memory: so two
+//! supervisors, or one that dies halfway, do no harm.
 
 mod blame;
 mod decide;
 #[cfg(test)]
 mod simulation;
+mod view;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -12,34 +13,38 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
-pub use self::blame::SLIM_HOPE_WAIT;
-use self::decide::{Step, View, decide};
-use crate::backend::{Backend, Observer, RankId, Seen, Site};
-use crate::error::{Error, Kind};
-use crate::logs::{Followers, LogFilter, last_lines};
-use crate::record::{Millis, Phase, Record, Status, now};
+pub use self::blame::RECOVERY_TIMEOUT;
+use self::decide::{Step, decide};
+use self::view::View;
+use crate::backend::{Backend, RunHandle};
+use crate::error::Error;
+use crate::logs::{LogFilter, LogFollowers, last_lines};
+use crate::observer::Observer;
+use crate::output_owner::claim_output;
+use crate::rank::{RankId, RankStatus};
+use crate::record::{Phase, RunRecord, RunStatus, now};
 
-/// How to take part in a run.
-pub struct Attendance {
+pub struct SuperviseOptions {
     pub observer: Arc<dyn Observer>,
-    /// Without this, the run is only watched.
-    pub supervise: bool,
+    /// Only watch the run, and change nothing.
+    pub read_only: bool,
+    /// The logs to follow.
     pub logs: Option<LogFilter>,
     /// Return as soon as the ranks exist.
-    pub only_launch: bool,
+    pub until_launched: bool,
     /// Cancels the run.
     pub cancel: CancellationToken,
     /// Returns, and leaves the run as it is.
     pub leave: CancellationToken,
 }
 
-impl Attendance {
+impl SuperviseOptions {
     pub fn new(observer: Arc<dyn Observer>) -> Self {
         Self {
             observer,
-            supervise: true,
+            read_only: false,
             logs: None,
-            only_launch: false,
+            until_launched: false,
             cancel: CancellationToken::new(),
             leave: CancellationToken::new(),
         }
@@ -47,78 +52,80 @@ impl Attendance {
 }
 
 /// Returns the record as it was last seen.
-pub async fn attend(backend: &Arc<dyn Backend>, record: Record, how: &Attendance) -> Result<Record, Error> {
-    let follow = |filter: &LogFilter| {
-        Followers::new(Arc::clone(backend), Arc::clone(&how.observer), filter.clone(), record.status.attempt)
-    };
-    let followers = how.logs.as_ref().map(follow);
-    let mut site = backend.open(record).await?;
-    if how.supervise {
-        site.announce()?;
-    }
-    let mut session = Session {
+pub async fn supervise(
+    backend: &Arc<dyn Backend>,
+    record: RunRecord,
+    options: &SuperviseOptions,
+) -> Result<RunRecord, Error> {
+    let mut handle = backend.open(record).await?;
+    supervise_handle(backend, &mut *handle, options).await?;
+    Ok(handle.record().clone())
+}
+
+pub(crate) async fn supervise_handle(
+    backend: &Arc<dyn Backend>,
+    handle: &mut dyn RunHandle,
+    options: &SuperviseOptions,
+) -> Result<(), Error> {
+    let attempt = handle.record().status.attempt;
+    let followers = options
+        .logs
+        .clone()
+        .map(|filter| LogFollowers::new(Arc::clone(backend), Arc::clone(&options.observer), filter, attempt));
+    let mut supervisor = Supervisor {
         backend: &**backend,
-        site,
-        how,
+        handle,
+        options,
         followers,
         ranks: Vec::new(),
-        shown: None,
-        memory: Memory::default(),
+        reported_serial: None,
+        is_fresh: false,
+        released_attempt: None,
+        refusal: None,
     };
-    if how.leave.run_until_cancelled(session.run()).await.transpose()?.is_some()
-        && let Some(followers) = session.followers.take()
-    {
-        how.leave.run_until_cancelled(followers.finish()).await;
+    let Some(result) = options.leave.run_until_cancelled(supervisor.run()).await else { return Ok(()) };
+    result?;
+    if let Some(followers) = supervisor.followers {
+        options.leave.run_until_cancelled(followers.finish()).await;
     }
-    Ok(session.site.record().clone())
+    Ok(())
 }
 
-/// What this supervisor has just done. Forgetting it only costs a repetition.
-#[derive(Default)]
-struct Memory {
-    fresh: bool,
-    released: Option<u32>,
-    refusal: Option<(u32, String)>,
+/// The backend's answer when it would not create an attempt's ranks.
+struct Refusal {
+    attempt: u32,
+    message: String,
 }
 
-struct Session<'a> {
+struct Supervisor<'a> {
     backend: &'a dyn Backend,
-    site: Box<dyn Site>,
-    how: &'a Attendance,
-    followers: Option<Followers>,
-    ranks: Vec<Seen>,
-    shown: Option<u64>,
-    memory: Memory,
+    handle: &'a mut dyn RunHandle,
+    options: &'a SuperviseOptions,
+    followers: Option<LogFollowers>,
+    ranks: Vec<RankStatus>,
+    /// The serial of the status that the observer was last told of.
+    reported_serial: Option<u64>,
+    // What this supervisor has just done. Forgetting it only costs a repetition.
+    is_fresh: bool,
+    released_attempt: Option<u32>,
+    refusal: Option<Refusal>,
 }
 
-impl Session<'_> {
+impl Supervisor<'_> {
     async fn run(&mut self) -> Result<(), Error> {
-        let mut is_away = false;
+        let mut has_warned = false;
         loop {
-            self.observe(now());
-            let Record { run, status } = self.site.record();
-            let cancel = self.how.cancel.is_cancelled();
-            let Memory { fresh, released, refusal } = &self.memory;
-            let refusal =
-                refusal.as_ref().filter(|(attempt, _)| *attempt == status.attempt).map(|(_, message)| message.as_str());
-            let released = *released == Some(status.attempt);
-            let view =
-                View { ranks: &self.ranks, fresh: *fresh, released, refusal, cancel, lag: self.site.lag(), now: now() };
-            let step = match status.phase {
-                Phase::Launched if self.how.only_launch && !cancel => Step::Done,
-                _ if self.how.supervise => decide(&run.gang, status, &view),
-                Phase::Finished(_) if *fresh => Step::Done,
-                Phase::Finished(_) => Step::Refresh,
-                _ => Step::Wait,
-            };
+            self.observe();
+            let step = self.next_step();
             if step == Step::Done {
                 return Ok(());
             }
             match self.take(step).await {
-                Ok(()) => is_away = false,
-                Err(error) if error.kind == Kind::Passing => {
-                    if !std::mem::replace(&mut is_away, true) {
-                        self.how.observer.warn(format!("{error}; the run goes on, and Podwright keeps trying"));
+                Ok(()) => has_warned = false,
+                Err(error) if error.is_transient() => {
+                    if !has_warned {
+                        self.options.observer.warn(format!("{error}; the run continues, and Podwright keeps trying"));
+                        has_warned = true;
                     }
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
@@ -127,57 +134,114 @@ impl Session<'_> {
         }
     }
 
-    fn observe(&mut self, now: Millis) {
-        let record = self.site.record();
-        let before: HashMap<RankId, &Seen> = self.ranks.iter().map(|seen| (seen.id, seen)).collect();
-        let mut ranks = self.site.ranks();
-        ranks.retain(|seen| seen.id.rank < record.run.gang.ranks.len());
-        for seen in &mut ranks {
-            let same = before.get(&seen.id).filter(|old| old.state == seen.state && old.stopping == seen.stopping);
-            seen.since = same.map_or(now, |old| old.since);
+    /// Reads the ranks, notes since when each has been in its state, and reports any change.
+    fn observe(&mut self) {
+        let record = self.handle.record();
+        let now = now();
+        let before: HashMap<RankId, &RankStatus> = self.ranks.iter().map(|rank| (rank.id, rank)).collect();
+        let mut ranks = self.handle.ranks();
+        ranks.retain(|rank| rank.id.rank < record.run.gang().ranks.len());
+        for rank in &mut ranks {
+            let unchanged = before.get(&rank.id).filter(|old| old.state == rank.state && old.stopping == rank.stopping);
+            rank.since = unchanged.map_or(now, |old| old.since);
         }
-        if ranks != self.ranks || self.shown != Some(record.status.serial) {
-            self.how.observer.changed(record, &ranks);
-            self.followers.iter_mut().for_each(|followers| followers.update(record, &ranks));
+        if ranks != self.ranks || self.reported_serial != Some(record.status.serial) {
+            self.options.observer.changed(record, &ranks);
+            if let Some(followers) = &mut self.followers {
+                followers.update(record, &ranks);
+            }
         }
-        (self.ranks, self.shown) = (ranks, Some(record.status.serial));
+        self.ranks = ranks;
+        self.reported_serial = Some(record.status.serial);
+    }
+
+    fn next_step(&self) -> Step {
+        let RunRecord { run, status } = self.handle.record();
+        let cancel = self.options.cancel.is_cancelled();
+        if self.options.until_launched && status.phase == Phase::Launched && !cancel {
+            return Step::Done;
+        }
+        if self.options.read_only {
+            return match status.phase {
+                Phase::Finished(_) if self.is_fresh => Step::Done,
+                Phase::Finished(_) => Step::Refresh,
+                _ => Step::Wait,
+            };
+        }
+        let refusal = self.refusal.as_ref().filter(|refusal| refusal.attempt == status.attempt);
+        let view = View {
+            ranks: &self.ranks,
+            fresh: self.is_fresh,
+            released: self.released_attempt == Some(status.attempt),
+            refusal: refusal.map(|refusal| refusal.message.as_str()),
+            cancel,
+            lag: self.handle.reporting_lag(),
+            now: now(),
+        };
+        decide(run.gang(), status, &view)
     }
 
     async fn take(&mut self, step: Step) -> Result<(), Error> {
-        let attempt = self.site.record().status.attempt;
-        let was_fresh = std::mem::take(&mut self.memory.fresh);
+        let was_fresh = self.is_fresh;
+        self.is_fresh = false;
         match step {
-            Step::Record(mut status) => {
+            Step::Store(mut status) => {
                 self.add_last_lines(&mut status).await;
-                self.site.store(status).await?;
+                self.store(status).await?;
             }
             Step::Refresh => {
-                self.site.refresh().await?;
-                self.memory.fresh = true;
+                self.handle.refresh().await?;
+                self.is_fresh = true;
             }
-            Step::Create(ranks) => match self.site.create(&ranks, &self.how.cancel).await {
-                Err(error) if error.kind != Kind::Passing => {
-                    self.memory.refusal = Some((attempt, format!("{error} ({})", error.hint)))
-                }
-                other => other?,
-            },
-            Step::Stop(ranks) => self.site.stop(&ranks).await?,
-            Step::Abandon(ranks) => self.site.abandon(&ranks).await?,
+            Step::Create(ranks) => self.create(&ranks).await?,
+            Step::Stop(ranks) => self.handle.stop(&ranks).await?,
+            Step::Abandon(ranks) => self.handle.abandon(&ranks).await?,
             Step::Release => {
-                self.site.release(attempt).await?;
-                self.memory = Memory { fresh: was_fresh, released: Some(attempt), refusal: None };
+                let attempt = self.handle.record().status.attempt;
+                self.handle.release(attempt).await?;
+                self.is_fresh = was_fresh;
+                self.released_attempt = Some(attempt);
             }
-            Step::Wait | Step::Done => self.site.wait().await?,
+            Step::Wait | Step::Done => self.handle.wait().await?,
         }
         Ok(())
     }
 
-    /// The record keeps them, since the log may be gone by the time someone asks.
-    async fn add_last_lines(&mut self, status: &mut Status) {
-        let Record { run, status: before } = self.site.record().clone();
-        let Some(cause) = status.causes.last_mut().filter(|cause| before.causes.last() != Some(cause)) else { return };
-        if let Some(rank) = cause.rank {
-            cause.last_lines = last_lines(&self.backend.log_tail(&run, RankId { attempt: cause.attempt, rank }).await);
+    /// A gang that is to stop is told so even if that cannot be recorded.
+    async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
+        let is_stopping = status.phase.is_stopping();
+        let result = self.handle.store(status).await;
+        if is_stopping && result.as_ref().is_err_and(|error| !error.is_transient()) {
+            let alive: Vec<RankId> = self.ranks.iter().filter(|rank| rank.alive).map(|rank| rank.id).collect();
+            _ = self.handle.stop(&alive).await;
+        }
+        result
+    }
+
+    async fn create(&mut self, ranks: &[usize]) -> Result<(), Error> {
+        let record = self.handle.record().clone();
+        let attempt = record.status.attempt;
+        if attempt == 1 && record.run.is_resumed() {
+            claim_output(self.backend, &record).await?;
+        }
+        match self.handle.create(ranks, &self.options.cancel, &*self.options.observer).await {
+            Err(error) if !error.is_transient() => {
+                self.refusal = Some(Refusal { attempt, message: format!("{error} ({})", error.hint) });
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    /// A new cause keeps its rank's last lines, since the log may be gone by the time someone asks.
+    async fn add_last_lines(&mut self, status: &mut RunStatus) {
+        let RunRecord { run, status: before } = self.handle.record().clone();
+        if let Some(cause) = status.causes.last_mut()
+            && before.causes.last() != Some(cause)
+            && let Some(rank) = cause.rank
+        {
+            let tail = self.backend.log_tail(&run, RankId { attempt: cause.attempt, rank }).await;
+            cause.last_lines = last_lines(&tail);
         }
     }
 }

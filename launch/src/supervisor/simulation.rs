@@ -4,26 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
-use serde_json::json;
 
-use super::decide::{Step, View, decide};
-use crate::backend::{Hope, RankId, RankState, Seen};
-use crate::record::{Fault, Gang, Phase, State, Status};
+use super::decide::{Step, decide};
+use super::view::View;
+use crate::plan::{Gang, JobPlan};
+use crate::rank::{Blocker, Fault, RankId, RankState, RankStatus};
+use crate::record::{Phase, RunState, RunStatus};
 
-fn gang(ranks: usize, helpers: usize, restarts: u32) -> Gang {
-    let rank = |index| json!({"role": "r", "index": index, "helper": index >= ranks, "shape": 0});
-    let policy = json!({"framework": "none", "spread": false, "exclusive": false, "restarts": restarts, "startTimeoutSeconds": 900});
-    let ranks: Vec<_> = (0..ranks + helpers).map(rank).collect();
-    let shapes = json!([{"settings": {}}]);
-    let gang = json!({"backend": "local", "policy": policy, "ranks": ranks, "shapes": shapes, "inputs": {}, "imagePullSecrets": []});
-    serde_json::from_value(gang).unwrap()
+fn gang(workers: usize, helpers: usize, restarts: u32) -> Gang {
+    let mut gang = JobPlan::example(workers, helpers).gang;
+    gang.policy.restarts = restarts;
+    gang
 }
 
 struct World {
     gang: Gang,
     now: u64,
-    status: Status,
-    pods: BTreeMap<RankId, Seen>,
+    status: RunStatus,
+    pods: BTreeMap<RankId, RankStatus>,
     /// Ranks that were given up on, and may run on behind a silent node.
     abandoned: BTreeSet<RankId>,
     /// The attempts whose addresses exist.
@@ -34,13 +32,13 @@ struct World {
     members: BTreeSet<RankId>,
     /// The attempts whose addresses a supervisor with an old record made again.
     revived: BTreeSet<u32>,
-    past: Vec<BTreeMap<RankId, Seen>>,
+    past: Vec<BTreeMap<RankId, RankStatus>>,
 }
 
 #[derive(Default)]
 struct Supervisor {
-    status: Option<Status>,
-    ranks: BTreeMap<RankId, Seen>,
+    status: Option<RunStatus>,
+    ranks: BTreeMap<RankId, RankStatus>,
     fresh: bool,
     released: Option<u32>,
     refused: Option<u32>,
@@ -54,16 +52,19 @@ impl World {
     fn change(&mut self, rng: &mut Rng, calm: bool) {
         self.now += rng.u64(0..4000);
         let Some(id) = rng.choice(self.pods.keys()).copied() else { return };
-        let (pod, roll) = (self.pods.get_mut(&id).unwrap(), if calm { 99 } else { rng.u32(0..100) });
+        let pod = self.pods.get_mut(&id).unwrap();
+        let roll = if calm { 99 } else { rng.u32(0..100) };
         let next = match (pod.state, roll) {
             (RankState::Unreachable, 0..10) => RankState::Running,
             (RankState::Unreachable, _) => return,
             (_, 0..2) => return drop(self.pods.remove(&id)),
             _ if !pod.alive => return,
             _ if pod.stopping.is_some() => [RankState::Succeeded, RankState::Failed(Fault::Exit)][rng.usize(..2)],
-            (RankState::Waiting(_), 2..5) => RankState::Waiting([Hope::Slim, Hope::None][rng.usize(..2)]),
-            (RankState::Waiting(Hope::None), _) => return,
-            (RankState::Waiting(_), _) => RankState::Running,
+            (RankState::Pending(_), 2..5) => {
+                RankState::Pending([Blocker::ImagePull, Blocker::InvalidImage][rng.usize(..2)])
+            }
+            (RankState::Pending(Blocker::InvalidImage), _) => return,
+            (RankState::Pending(_), _) => RankState::Running,
             (_, 2..10) => RankState::Failed([Fault::Exit, Fault::OutOfMemory, Fault::Evicted][rng.usize(..3)]),
             (_, 10..14) => RankState::Unreachable,
             (_, 60..) if !self.gang.only_serves(id.rank) => {
@@ -72,8 +73,9 @@ impl World {
             }
             _ => return,
         };
-        (pod.state, pod.since, pod.alive) =
-            (next, self.now, !matches!(next, RankState::Succeeded | RankState::Failed(_)));
+        pod.state = next;
+        pod.since = self.now;
+        pod.alive = !matches!(next, RankState::Succeeded | RankState::Failed(_));
         self.past.push(self.pods.clone());
     }
 
@@ -81,27 +83,40 @@ impl World {
         let known = supervisor.status.clone().unwrap();
         let was_fresh = std::mem::take(&mut supervisor.fresh);
         match step {
-            Step::Record(status) if self.status.serial == known.serial => {
+            Step::Store(status) if self.status.serial == known.serial => {
                 assert!(!self.status.is_finished(), "a finished run changed");
                 self.status = status;
                 supervisor.status = Some(self.status.clone());
             }
-            Step::Record(_) => supervisor.status = Some(self.status.clone()),
+            Step::Store(_) => supervisor.status = Some(self.status.clone()),
             Step::Refresh => {
-                (supervisor.status, supervisor.ranks, supervisor.fresh) =
-                    (Some(self.status.clone()), self.pods.clone(), true)
+                supervisor.status = Some(self.status.clone());
+                supervisor.ranks = self.pods.clone();
+                supervisor.fresh = true;
             }
             Step::Create(_) if !calm && rng.u32(0..40) == 0 => supervisor.refused = Some(known.attempt),
             Step::Create(ranks) => {
                 let is_current = self.status.serial == known.serial;
                 self.addresses.insert(known.attempt);
-                self.revived.extend((!is_current).then_some(known.attempt));
+                if !is_current {
+                    self.revived.insert(known.attempt);
+                }
                 // Sometimes only a part of the gang is made before something else happens.
                 for rank in ranks.into_iter().take(rng.usize(1..6)) {
                     let id = RankId { attempt: known.attempt, rank };
                     if !self.pods.contains_key(&id) {
-                        self.pods.insert(id, Seen { since: self.now, ..Seen::new(id, RankState::Waiting(Hope::Good)) });
-                        _ = if is_current { self.members.insert(id) } else { self.members.remove(&id) };
+                        self.pods.insert(
+                            id,
+                            RankStatus {
+                                since: self.now,
+                                ..RankStatus::new(id, RankState::Pending(Blocker::Starting))
+                            },
+                        );
+                        if is_current {
+                            self.members.insert(id);
+                        } else {
+                            self.members.remove(&id);
+                        }
                     }
                     supervisor.ranks.insert(id, self.pods[&id].clone());
                 }
@@ -109,21 +124,27 @@ impl World {
             Step::Stop(ids) => {
                 for id in ids {
                     if let Some(pod) = self.pods.get_mut(&id).filter(|pod| pod.stopping.is_none()) {
-                        (pod.stopping, pod.since) = (Some(Duration::from_secs(5)), self.now);
+                        pod.stopping = Some(Duration::from_secs(5));
+                        pod.since = self.now;
                     }
-                    supervisor.ranks.remove(&id);
-                    supervisor.ranks.extend(self.pods.get(&id).map(|pod| (id, pod.clone())));
+                    match self.pods.get(&id) {
+                        Some(pod) => supervisor.ranks.insert(id, pod.clone()),
+                        None => supervisor.ranks.remove(&id),
+                    };
                 }
             }
             Step::Abandon(ids) => {
                 for id in ids {
-                    self.abandoned.extend(self.pods.remove(&id).filter(|pod| pod.alive).map(|_| id));
+                    if self.pods.remove(&id).is_some_and(|pod| pod.alive) {
+                        self.abandoned.insert(id);
+                    }
                     supervisor.ranks.remove(&id);
                 }
             }
             Step::Release => {
                 self.addresses.remove(&known.attempt);
-                (supervisor.released, supervisor.fresh) = (Some(known.attempt), was_fresh);
+                supervisor.released = Some(known.attempt);
+                supervisor.fresh = was_fresh;
             }
             Step::Wait => {
                 let age = if calm { 0 } else { rng.usize(0..6) };
@@ -148,7 +169,7 @@ impl World {
         for id in self.abandoned.iter().filter(|id| id.attempt < attempt && !self.revived.contains(&id.attempt)) {
             assert!(!self.addresses.contains(&id.attempt), "an abandoned rank was not cut off");
         }
-        if self.status.state() == State::Succeeded {
+        if self.status.state() == RunState::Succeeded {
             let mut needed = (0..self.gang.ranks.len()).filter(|rank| !self.gang.only_serves(*rank));
             assert!(
                 needed.all(|rank| self.completed.contains(&RankId { attempt, rank })),
@@ -158,12 +179,12 @@ impl World {
     }
 }
 
-fn history(seed: u64) -> Status {
+fn history(seed: u64) -> RunStatus {
     let mut rng = Rng::with_seed(seed);
     let mut world = World {
         gang: gang(rng.usize(1..4), rng.usize(0..2), rng.u32(0..3)),
         now: 0,
-        status: Status::new(0),
+        status: RunStatus::new(0),
         pods: BTreeMap::new(),
         abandoned: BTreeSet::new(),
         addresses: BTreeSet::new(),
@@ -186,7 +207,8 @@ fn history(seed: u64) -> Status {
                 Some(step) => world.act(supervisor, step, &mut rng, calm),
                 None => {
                     if supervisor.status.is_none() {
-                        (supervisor.status, supervisor.ranks) = (Some(world.status.clone()), world.pods.clone());
+                        supervisor.status = Some(world.status.clone());
+                        supervisor.ranks = world.pods.clone();
                     }
                     let status = supervisor.status.as_ref().unwrap();
                     let view = View {
@@ -212,8 +234,8 @@ fn history(seed: u64) -> Status {
 
 #[test]
 fn ten_thousand_histories_keep_the_rules_and_end() {
-    let endings: Vec<Status> = (0..10_000).map(history).collect();
-    for state in [State::Succeeded, State::Failed, State::Cancelled] {
+    let endings: Vec<RunStatus> = (0..10_000).map(history).collect();
+    for state in [RunState::Succeeded, RunState::Failed, RunState::Cancelled] {
         let restarted = endings.iter().filter(|status| status.state() == state && status.attempt > 1).count();
         assert!(restarted > 20, "only {restarted} histories restarted and ended as {state}");
     }
@@ -226,12 +248,12 @@ fn ten_thousand_histories_keep_the_rules_and_end() {
 }
 
 fn blamed(ranks: &[(RankState, Option<i32>, u64)]) -> Option<usize> {
-    let seen = ranks.iter().enumerate().map(|(rank, &(state, exit_code, ended))| Seen {
+    let statuses = ranks.iter().enumerate().map(|(rank, &(state, exit_code, ended))| RankStatus {
         exit_code,
-        ended: Some(ended),
-        ..Seen::new(RankId { attempt: 1, rank }, state)
+        ended_at: Some(ended),
+        ..RankStatus::new(RankId { attempt: 1, rank }, state)
     });
-    let ranks: Vec<Seen> = seen.collect();
+    let ranks: Vec<RankStatus> = statuses.collect();
     let view = View {
         ranks: &ranks,
         fresh: true,
@@ -241,8 +263,8 @@ fn blamed(ranks: &[(RankState, Option<i32>, u64)]) -> Option<usize> {
         lag: Duration::from_secs(1),
         now: 9000,
     };
-    match decide(&gang(ranks.len(), 0, 0), &Status { phase: Phase::Launched, ..Status::new(0) }, &view) {
-        Step::Record(status) => status.causes[0].rank,
+    match decide(&gang(ranks.len(), 0, 0), &RunStatus { phase: Phase::Launched, ..RunStatus::new(0) }, &view) {
+        Step::Store(status) => status.causes[0].rank,
         other => panic!("{other:?}"),
     }
 }
@@ -266,7 +288,7 @@ fn a_gang_that_cannot_be_created_ends_at_its_start_timeout() {
         lag: Duration::ZERO,
         now,
     };
-    assert_eq!(decide(&gang(1, 0, 1), &Status::new(0), &at(899_000)), Step::Create(vec![0]));
-    let step = decide(&gang(1, 0, 1), &Status::new(0), &at(900_000));
-    assert!(matches!(step, Step::Record(status) if status.phase == Phase::Stopping(Some(State::Failed))));
+    assert_eq!(decide(&gang(1, 0, 1), &RunStatus::new(0), &at(899_000)), Step::Create(vec![0]));
+    let step = decide(&gang(1, 0, 1), &RunStatus::new(0), &at(900_000));
+    assert!(matches!(step, Step::Store(status) if status.phase == Phase::Stopping(RunState::Failed)));
 }

@@ -59,7 +59,7 @@ impl Draft {
             Some(Base::Dockerfile(file)) => file.args.iter().map(|(name, value)| name.len() + value.len()).sum(),
         };
         let workspaces: usize = self.workspaces.iter().flatten().map(String::len).sum();
-        let settings = serde_json::to_vec(&self.settings).map_or(0, |bytes| bytes.len());
+        let settings = self.settings.text_size();
         image + workspaces + settings
     }
 }

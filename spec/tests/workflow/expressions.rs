@@ -1,6 +1,6 @@
 //! Params and `${{ }}`.
 
-use podwright_spec::Backend;
+use podwright_spec::BackendNeeds;
 use serde_json::json;
 
 use crate::{command, env, job, read, read_with, refused, shape, with_job};
@@ -76,7 +76,8 @@ fn the_output_of_any_job_before_can_be_read_but_on_kubernetes_only_with_storage(
         let workflow = read(text);
         workflow.check_for(backend, &workflow.jobs).map_err(|problems| problems.to_string())
     };
-    assert_eq!(check(&text, Backend::Local), Ok(()));
-    assert!(check(&text, Backend::Kubernetes).unwrap_err().contains("needs `storage`"));
-    assert_eq!(check(&(text + "storage: {hostPath: {path: /runs}}\n"), Backend::Kubernetes), Ok(()));
+    let cluster = BackendNeeds { storage_for_outputs: true, ..BackendNeeds::default() };
+    assert_eq!(check(&text, BackendNeeds::default()), Ok(()));
+    assert!(check(&text, cluster).unwrap_err().contains("needs `storage`"));
+    assert_eq!(check(&(text + "storage: {hostPath: {path: /runs}}\n"), cluster), Ok(()));
 }

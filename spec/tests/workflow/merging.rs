@@ -48,8 +48,13 @@ fn null_takes_a_replaced_value_back_to_its_default() {
 fn maps_merge_by_key_and_null_removes() {
     for key in ["labels", "annotations", "nodeSelector"] {
         for job in layered(&format!("image: i, {key}: {{a: 1, b: 2, c: 3}}"), &format!("{key}: {{b: 4, c: ~, d: 5}}")) {
-            assert_eq!(json!(shape(&job, 0).settings)[key], json!({"a": "1", "b": "2", "c": "3"}));
-            assert_eq!(json!(shape(&job, 1).settings)[key], json!({"a": "1", "b": "4", "d": "5"}));
+            let map_of = |rank| {
+                let it = &shape(&job, rank).settings;
+                json!({"labels": it.labels, "annotations": it.annotations, "nodeSelector": it.node_selector})[key]
+                    .clone()
+            };
+            assert_eq!(map_of(0), json!({"a": "1", "b": "2", "c": "3"}));
+            assert_eq!(map_of(1), json!({"a": "1", "b": "4", "d": "5"}));
         }
     }
     for job in layered("image: i, env: {A: 1, B: 2, C: 3}", "env: {B: '', C: null, D: 'null'}") {

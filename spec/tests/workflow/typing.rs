@@ -22,8 +22,8 @@ fn meaning(bytes: impl AsRef<[u8]>) -> Value {
     let workflow = read(bytes);
     let job = &workflow.jobs[0];
     let shapes: Vec<Value> =
-        job.shapes.iter().map(|shape| json!([shape.image.base.to_string(), shape.settings])).collect();
-    json!([workflow.name, job.name, job.ranks, shapes])
+        job.shapes.iter().map(|shape| json!([shape.image.base.to_string(), format!("{:?}", shape.settings)])).collect();
+    json!([workflow.name, job.name, format!("{:?}", job.ranks), shapes])
 }
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {

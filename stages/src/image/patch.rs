@@ -119,6 +119,10 @@ impl Patched {
         &self.inputs.base
     }
 
+    pub(crate) fn builds(&self) -> &[Arc<Built>] {
+        &self.inputs.builds
+    }
+
     /// Where the image can be pulled from as it is.
     pub(crate) fn published_in(&self) -> Option<&Repository> {
         self.base().published_in().filter(|_| self.image.digest() == self.base().image.digest())

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, StageIndex};
 use podwright_oci::{BaseName, Platform};
-use podwright_spec::{Backend, Builder, Image};
+use podwright_spec::{Builder, Image};
 
 use crate::base::{Base, Resolve};
 use crate::builders::{self, Built, Target};
@@ -14,7 +14,6 @@ use crate::explain::some_of;
 use crate::image::{Patch, Patched, Push};
 use crate::launch::RankImage;
 use crate::lock_file::LockFile;
-use crate::request::Goal;
 
 /// A build, with the base that it is for.
 type BuildFor = (Option<StageIndex>, Handle<Built>);
@@ -89,7 +88,7 @@ impl<'a> ImageStages<'a> {
         if let (BaseName::Registry(reference), Some(lock)) = (&mut name, &self.lock) {
             reference.digest = lock.pinned(reference);
         }
-        let runs_here = self.context.runs_on(Backend::Local) || self.context.runs_on(Backend::Container);
+        let runs_here = self.context.runs_on_this_machine();
         let stage = Resolve {
             context: Arc::clone(self.context),
             text: text.to_owned(),
@@ -163,8 +162,7 @@ impl<'a> ImageStages<'a> {
         is_published: bool,
     ) -> Result<RankImage, Failure> {
         let context = Arc::clone(self.context);
-        let needs_push = !is_published
-            && (self.context.runs_on(Backend::Kubernetes) || matches!(context.request.goal, Goal::Render));
+        let needs_push = !is_published && self.context.needs_pushed_images();
         if needs_push && context.uploader.is_none() {
             let hint =
                 "set `registry` in the workflow, or pass --registry: a repository that the cluster can pull from";

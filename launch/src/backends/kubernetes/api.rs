@@ -1,0 +1,238 @@
+//! Calls to the API server. Each has a time-out, is retried for a while, and fails with a remedy.
+
+use std::fmt::Debug;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{DeleteParams, ListParams};
+use kube::config::{KubeConfigOptions, KubeconfigError};
+use kube::core::{DynamicObject, GroupVersionKind, Request};
+use kube::{Api, Client, Config, Resource};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::{Value, json};
+
+use super::server_messages::{Denial, denial};
+use crate::error::{Error, ErrorKind};
+use crate::names::is_name;
+use crate::stored::to_json;
+
+const CALL_TIMEOUT: Duration = Duration::from_secs(45);
+const RETRY_FOR: Duration = Duration::from_secs(20);
+/// If the cluster has never answered, its address is likely wrong.
+const RETRY_FIRST_CALL_FOR: Duration = Duration::from_secs(2);
+pub(super) const PAGE_SIZE: u32 = 250;
+
+#[derive(Clone)]
+pub(crate) struct Cluster {
+    pub(super) client: Client,
+    pub(super) namespace: String,
+    address: String,
+    has_answered: Arc<AtomicBool>,
+}
+
+pub(super) trait Namespaced:
+    Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug
+{
+}
+impl<T: Resource<Scope = NamespaceResourceScope, DynamicType = ()> + Clone + DeserializeOwned + Debug> Namespaced
+    for T
+{
+}
+
+/// Turns the API's answer with this HTTP status into `None`.
+pub(super) fn none_on_status<T>(code: u16, result: kube::Result<T>) -> kube::Result<Option<T>> {
+    match result {
+        Err(kube::Error::Api(status)) if status.code == code => Ok(None),
+        other => other.map(Some),
+    }
+}
+
+/// Makes an object go when this record does.
+pub(super) fn owned_by(record: &ConfigMap) -> Value {
+    json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": record.metadata.name, "uid": record.metadata.uid}])
+}
+
+/// Only the text before `end` is shown, since the rest may quote the file, and so a credential.
+fn unusable_configuration(cause: &dyn std::fmt::Display, end: char) -> Error {
+    let cause = cause.to_string();
+    Error::misuse(
+        format!("cannot use the Kubernetes configuration: {}", cause.split(end).next().unwrap_or_default()),
+        "check KUBECONFIG and --context; `kubectl get pods` should work",
+    )
+}
+
+impl Cluster {
+    pub(super) async fn connect(context: Option<&str>, namespace: Option<&str>) -> Result<Self, Error> {
+        let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
+        let mut config = match Config::from_kubeconfig(&options).await {
+            Ok(config) => config,
+            Err(error @ KubeconfigError::Parse(_)) => return Err(unusable_configuration(&error, ':')),
+            Err(error) => match Config::incluster() {
+                Ok(config) if context.is_none() => config,
+                _ => return Err(unusable_configuration(&error, '\n')),
+            },
+        };
+        config.connect_timeout = Some(Duration::from_secs(10));
+        let namespace = namespace.map_or_else(|| config.default_namespace.clone(), str::to_owned);
+        if !is_name(&namespace) {
+            return Err(Error::misuse(
+                format!("{namespace:?} is not a namespace's name"),
+                "use lower-case letters, digits and hyphens",
+            ));
+        }
+        let address = config.cluster_url.host().unwrap_or_default().to_owned();
+        let client = Client::try_from(config).map_err(|error| match error {
+            kube::Error::Auth(_) => unusable_configuration(&"its login plugin failed", '\n'),
+            other => unusable_configuration(&other, '\n'),
+        })?;
+        Ok(Self { client, namespace, address, has_answered: Arc::default() })
+    }
+
+    pub(super) fn api<K: Namespaced>(&self) -> Api<K> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// `action` completes "cannot ..." in an error.
+    pub(super) async fn call<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        action: &str,
+        request: impl Fn() -> F,
+    ) -> Result<T, Error> {
+        let started = Instant::now();
+        loop {
+            let error = match tokio::time::timeout(CALL_TIMEOUT, request()).await {
+                Ok(Ok(value)) => {
+                    self.has_answered.store(true, Ordering::Relaxed);
+                    return Ok(value);
+                }
+                Ok(Err(error)) => self.explain(action, &error),
+                Err(_) => self.unavailable(action, "it does not answer"),
+            };
+            let limit = if self.has_answered.load(Ordering::Relaxed) { RETRY_FOR } else { RETRY_FIRST_CALL_FOR };
+            if !error.is_transient() || started.elapsed() > limit {
+                return Err(error);
+            }
+            tokio::time::sleep(Duration::from_millis(fastrand::u64(200..600))).await;
+        }
+    }
+
+    fn unavailable(&self, action: &str, cause: &str) -> Error {
+        let message = format!("cannot {action}: the API server at {} is unavailable: {cause}", self.address);
+        Error::transient(message, "check the cluster and --context")
+    }
+
+    pub(super) fn explain(&self, action: &str, error: &kube::Error) -> Error {
+        let status = match error {
+            kube::Error::Api(status) => status,
+            // The plugin's own output may hold a token.
+            kube::Error::Auth(_) => {
+                return Error::new(format!("cannot {action}: the login plugin failed"), "log in to the cluster again");
+            }
+            other => {
+                let mut root_cause: &dyn std::error::Error = other;
+                while let Some(cause) = root_cause.source() {
+                    root_cause = cause;
+                }
+                return self.unavailable(action, &root_cause.to_string());
+            }
+        };
+        let refused = |hint: &str| Error::new(format!("cannot {action}: {}", status.message), hint);
+        match status.code {
+            409 | 429 | 500.. => self.unavailable(action, &status.message),
+            401 => refused("log in to the cluster again"),
+            403 => match denial(&status.message) {
+                Denial::ServerIsStarting => self.unavailable(action, &status.message),
+                Denial::QuotaIsUsedUp => Error {
+                    kind: ErrorKind::OverQuota,
+                    ..refused("ask for fewer resources, or raise the namespace's quota")
+                },
+                Denial::QuotaRule => refused("set the `resources` that the namespace's quota requires"),
+                Denial::PodSecurity => {
+                    refused("give the role a `pod` with the securityContext that the namespace requires")
+                }
+                Denial::NoSuchServiceAccount => refused("check `kubernetes.serviceAccount`"),
+                Denial::MissingRight => refused("the account needs the rights in deploy/rbac.yaml"),
+            },
+            404 => refused("check --namespace"),
+            _ => refused("check the role's `pod`, `volumes` and `tolerations`; `podwright render` shows the objects"),
+        }
+    }
+
+    /// Keeps only what `convert` makes of each object, a page at a time.
+    pub(super) async fn list_all<K: Namespaced, T>(
+        &self,
+        params: ListParams,
+        convert: impl Fn(K) -> Option<T>,
+    ) -> Result<Vec<T>, Error> {
+        let api = self.api::<K>();
+        let action = format!("list {}", K::plural(&()));
+        let mut params = params.limit(PAGE_SIZE);
+        let mut items = Vec::new();
+        loop {
+            let page = self.call(&action, || api.list(&params)).await?;
+            items.extend(page.items.into_iter().filter_map(&convert));
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(items);
+            }
+        }
+    }
+
+    fn requests(&self, api_version: &str, kind: &str) -> Request {
+        let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+        let resource = kube::core::ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind));
+        Request::new(DynamicObject::url_path(&resource, Some(&self.namespace)))
+    }
+
+    /// `None` if the name is taken.
+    pub(super) async fn create<T: DeserializeOwned>(
+        &self,
+        mut object: Value,
+        owner: Option<&ConfigMap>,
+    ) -> Result<Option<T>, Error> {
+        if let Some(record) = owner {
+            object["metadata"]["ownerReferences"] = owned_by(record);
+        }
+        self.post(&object, "").await
+    }
+
+    /// Asks the server whether it would take the object: its rights, validation and admission all apply.
+    pub(super) async fn dry_run_create(&self, object: &Value) -> Result<(), Error> {
+        self.post::<IgnoredAny>(object, "&dryRun=All").await?;
+        Ok(())
+    }
+
+    /// A field that the server does not know is an error, not dropped.
+    async fn post<T: DeserializeOwned>(&self, object: &Value, query: &str) -> Result<Option<T>, Error> {
+        let kind = object["kind"].as_str().unwrap_or_default();
+        let path = self.requests(object["apiVersion"].as_str().unwrap_or_default(), kind).url_path;
+        let url = format!("{path}?fieldValidation=Strict&fieldManager=podwright{query}");
+        let send = async || {
+            let request = http::Request::post(&url).header("content-type", "application/json").body(to_json(object));
+            match self.client.request(request.map_err(kube::Error::HttpError)?).await {
+                Err(kube::Error::Api(status)) if status.reason == "AlreadyExists" => Ok(None),
+                other => other.map(Some),
+            }
+        };
+        self.call(&format!("create a {kind}"), send).await
+    }
+
+    /// Also succeeds if the object is gone, or if the preconditions rule out the one that has its name.
+    pub(super) async fn delete(
+        &self,
+        api_version: &str,
+        kind: &str,
+        name: &str,
+        params: &DeleteParams,
+    ) -> Result<(), Error> {
+        let send = async || {
+            let request = self.requests(api_version, kind).delete(name, params).map_err(kube::Error::BuildRequest)?;
+            none_on_status(409, none_on_status(404, self.client.request_text(request).await))
+        };
+        self.call(&format!("delete a {kind}"), send).await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,116 @@
+//! An attempt's objects: Services, shared files, keys and a PodGroup, and after those the pods.
+//!
+//! A pod's name under a headless Service stays unresolvable for 30 s if it is looked up before the pod has an address.
+//! A ClusterIP Service resolves at once, so one stands before each rank that a framework looks up at its start.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use podwright_spec::Framework;
+use serde_json::{Value, json};
+
+use super::objects::{CONFIG_MAP_LIMIT, HEADLESS, KEYS, OWN_ADDRESS, SHARED, object, selector};
+use super::{gang_scheduler, pod};
+use crate::backend::Manifests;
+use crate::error::Error;
+use crate::framework::{self, Addresses, LEADER_PORT, PEER_PORT, Peer, Processes, SHARED_MOUNT, STORAGE_MOUNT, mpi};
+use crate::record::Run;
+
+pub(super) struct AttemptObjects {
+    run: Arc<Run>,
+    addresses: Addresses,
+    /// The ConfigMap, the Secret and the PodGroup.
+    other_than_services: Vec<Value>,
+}
+
+impl AttemptObjects {
+    /// Fails if the gang is too large for them.
+    pub(super) fn new(run: &Arc<Run>, attempt: u32) -> Result<Self, Error> {
+        let addresses = addresses(run, attempt);
+        let files = framework::shared_files(run, &addresses);
+        if files.values().map(String::len).sum::<usize>() > CONFIG_MAP_LIMIT - 1024 {
+            let message = format!("the host list of job {} does not fit a ConfigMap", run.plan.job);
+            return Err(Error::misuse(message, "use shorter names, or fewer pods with more `processes`"));
+        }
+        if Processes::new(run, &addresses).is_tensorflow_config_too_long() {
+            let message = format!("the TF_CONFIG of job {} is longer than the 128 KiB of a variable", run.plan.job);
+            return Err(Error::misuse(message, "use shorter names, or fewer ranks"));
+        }
+        let body = json!({"immutable": true, "data": files});
+        let mut objects = vec![object(run, "v1", "ConfigMap", &run.object_name(attempt, SHARED), body)];
+        if run.gang().policy.framework == Framework::Mpi {
+            let body = json!({"immutable": true, "stringData": BTreeMap::from(mpi::keys()?)});
+            objects.push(object(run, "v1", "Secret", &run.object_name(attempt, KEYS), body));
+        }
+        objects.extend(gang_scheduler::pod_group(run, attempt));
+        Ok(Self { run: Arc::clone(run), addresses, other_than_services: objects })
+    }
+
+    /// What must exist before the pods do.
+    pub(super) fn shared(&self) -> impl Iterator<Item = Value> + Send {
+        let ranks_with_services = if self.has_peer_services() { self.addresses.peers.len() } else { 1 };
+        self.shared_with_services(ranks_with_services)
+    }
+
+    /// One object of each kind and shape.
+    pub(super) fn samples(&self) -> impl Iterator<Item = Value> + Send {
+        self.shared_with_services(1).chain(self.pods(self.run.gang().first_rank_of_each_shape()))
+    }
+
+    pub(super) fn pods(&self, ranks: Vec<usize>) -> impl Iterator<Item = Value> + Send {
+        let processes = Processes::new(&self.run, &self.addresses);
+        ranks.into_iter().map(move |rank| pod::pod(&self.run, self.addresses.attempt, rank, processes.of_rank(rank)))
+    }
+
+    fn shared_with_services(&self, ranks: usize) -> impl Iterator<Item = Value> + Send {
+        let attempt = self.addresses.attempt;
+        let spec = json!({"clusterIP": "None", "selector": selector(&self.run, attempt)});
+        std::iter::once(self.service(&self.run.object_name(attempt, HEADLESS), spec))
+            .chain((0..ranks).map(|rank| self.rank_service(rank)))
+            .chain(self.other_than_services.iter().cloned())
+    }
+
+    fn has_peer_services(&self) -> bool {
+        matches!(self.run.gang().policy.framework, Framework::Tensorflow | Framework::Mpi)
+    }
+
+    fn rank_service(&self, rank: usize) -> Value {
+        let mut pods = selector(&self.run, self.addresses.attempt);
+        pods["podwright.io/rank"] = json!(rank.to_string());
+        let mut ports = Vec::new();
+        if rank == 0 {
+            ports.push(json!({"name": "leader", "port": LEADER_PORT}));
+        }
+        if self.has_peer_services() {
+            ports.push(json!({"name": "peer", "port": PEER_PORT}));
+        }
+        self.service(&self.addresses.peers[rank].host, json!({"selector": pods, "ports": ports}))
+    }
+
+    fn service(&self, name: &str, mut spec: Value) -> Value {
+        spec["publishNotReadyAddresses"] = json!(true);
+        object(&self.run, "v1", "Service", name, json!({"spec": spec}))
+    }
+}
+
+impl Manifests for AttemptObjects {
+    fn objects(&self) -> Box<dyn Iterator<Item = Value> + '_> {
+        Box::new(self.shared().chain(self.pods((0..self.run.gang().ranks.len()).collect())))
+    }
+}
+
+fn addresses(run: &Run, attempt: u32) -> Addresses {
+    let ranks = 0..run.gang().ranks.len();
+    let headless = run.object_name(attempt, HEADLESS);
+    Addresses {
+        attempt,
+        leader: run.rank_name(attempt, 0),
+        leader_for_itself: OWN_ADDRESS.to_owned(),
+        port: LEADER_PORT,
+        hosts: ranks.clone().map(|rank| format!("{}.{headless}", run.host_name(rank))).collect(),
+        peers: ranks.map(|rank| Peer { host: run.rank_name(attempt, rank), port: PEER_PORT }).collect(),
+        shared: SHARED_MOUNT.to_owned(),
+        storage: run.gang().storage.as_ref().map(|_| STORAGE_MOUNT.to_owned()),
+        is_one_host: false,
+    }
+}

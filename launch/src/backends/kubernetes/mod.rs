@@ -1,0 +1,137 @@
+//! Runs on Kubernetes: a Pod for each rank, and a ConfigMap that is the run's record and owns all else.
+
+mod api;
+mod attempt;
+mod detach;
+mod gang_scheduler;
+mod handle;
+mod logs;
+mod objects;
+mod output_owner;
+mod pod;
+mod rank_status;
+mod record;
+mod server_messages;
+mod watch;
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::{DeleteParams, ListParams, Preconditions};
+use tokio_util::sync::CancellationToken;
+
+use self::api::Cluster;
+use self::attempt::AttemptObjects;
+pub(super) use self::detach::SUPERVISOR_TASK;
+use self::handle::ClusterRun;
+use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
+use crate::error::{Error, ErrorKind};
+use crate::framework::STORAGE_MOUNT;
+use crate::observer::LineBuffer;
+use crate::rank::RankId;
+use crate::record::{Run, RunRecord, RunStatus};
+
+pub(super) const CAPABILITIES: Capabilities =
+    Capabilities { delivery: Delivery::PushedImage, is_cluster: true, needs_supervisor_image: true };
+
+pub(super) async fn connect(settings: &BackendSettings) -> Result<Cluster, Error> {
+    Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await
+}
+
+pub(super) fn render(run: Run) -> Result<Box<dyn Manifests>, Error> {
+    gang_scheduler::check_shapes(&run)?;
+    Ok(Box::new(AttemptObjects::new(&Arc::new(run), 1)?))
+}
+
+#[async_trait]
+impl Backend for Cluster {
+    async fn list(&self, filter: RunFilter<'_>) -> Result<Vec<RunRecord>, Error> {
+        let mut selector = record::KEY_LABEL.to_owned();
+        if let Some(workflow) = filter.workflow {
+            selector += &format!(",podwright.io/workflow={workflow}");
+        }
+        if let Some(job) = filter.job {
+            selector += &format!(",podwright.io/job={job}");
+        }
+        self.list_all(ListParams::default().labels(&selector), |map: ConfigMap| record::read(&map).ok()).await
+    }
+
+    async fn load(&self, name: &str) -> Result<Option<RunRecord>, Error> {
+        record::fetch(self, name).await?.map(|map| record::read(&map)).transpose()
+    }
+
+    async fn check(&self, run: &Run) -> Result<Vec<String>, Error> {
+        let run = Arc::new(run.clone());
+        // These fail if the run is too large for its objects.
+        AttemptObjects::new(&run, 1)?;
+        record::object(&RunRecord { run: Arc::clone(&run), status: RunStatus::new(run.created) })?;
+        let warning = gang_scheduler::check_shapes(&run)?;
+        gang_scheduler::check_installed(self, &run).await?;
+        Ok(warning.into_iter().collect())
+    }
+
+    async fn dry_run(&self, run: &Run) -> Result<(), Error> {
+        let mut objects: Vec<_> = AttemptObjects::new(&Arc::new(run.clone()), 1)?.samples().collect();
+        if let Some(image) = &run.plan.supervisor_image {
+            objects.extend(detach::samples(run, &self.namespace, image));
+        }
+        for object in &objects {
+            match self.dry_run_create(object).await {
+                // The run that is to be replaced may be what fills the quota.
+                Err(error) if error.kind == ErrorKind::OverQuota => {}
+                other => other?,
+            }
+        }
+        Ok(())
+    }
+
+    async fn insert(&self, record: &RunRecord) -> Result<Option<Box<dyn RunHandle>>, Error> {
+        let Some(object) = self.create::<ConfigMap>(record::object(record)?, None).await? else { return Ok(None) };
+        Ok(Some(Box::new(ClusterRun::new(self.clone(), record.clone(), object))))
+    }
+
+    async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
+        let is_same_run = |map: &ConfigMap| record::read(map).is_ok_and(|stored| stored.run.id == record.run.id);
+        let Some(map) = record::fetch(self, &record.run.name).await?.filter(is_same_run) else { return Ok(()) };
+        let preconditions = Preconditions { uid: map.metadata.uid, resource_version: None };
+        self.delete("v1", "ConfigMap", &record.run.name, &DeleteParams::background().preconditions(preconditions)).await
+    }
+
+    fn output_folder(&self, run: &Run) -> Option<String> {
+        run.gang().storage.as_ref().map(|_| format!("{STORAGE_MOUNT}/{}", run.output))
+    }
+
+    /// The volume cannot be seen from here.
+    fn has_output(&self, _run: &Run) -> bool {
+        true
+    }
+
+    async fn output_owner(&self, output: &str) -> Result<Option<String>, Error> {
+        output_owner::read(self, output).await
+    }
+
+    async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error> {
+        output_owner::swap(self, run, expected).await
+    }
+
+    async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {
+        let mut handle = ClusterRun::new(self.clone(), record, ConfigMap::default());
+        handle.refresh().await?;
+        Ok(Box::new(handle))
+    }
+
+    async fn read_log(
+        &self,
+        run: &Run,
+        id: RankId,
+        ended: &CancellationToken,
+        lines: &mut LineBuffer,
+    ) -> Result<(), Error> {
+        logs::read(self, &run.rank_name(id.attempt, id.rank), ended, lines).await
+    }
+
+    async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
+        logs::tail(self, &run.rank_name(id.attempt, id.rank), 40, false).await
+    }
+}

@@ -1,0 +1,212 @@
+//! One run on this machine, as the supervisor sees and changes it.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+use super::allocation::Allocation;
+use super::disk::{create_atomically, write_public_folder};
+use super::helper::{Helpers, SupervisorLock};
+use super::rank_folder::{RankFolder, poll_interval};
+use super::runtime::{Runtime, SHARED_FOLDER};
+use super::{gpus, status_file};
+use crate::backend::RunHandle;
+use crate::error::Error;
+use crate::framework;
+use crate::observer::Observer;
+use crate::plan::SupervisorImage;
+use crate::rank::{RankId, RankStatus};
+use crate::record::{Phase, RunRecord, RunStatus};
+
+pub(super) struct MachineRun {
+    pub helpers: Helpers,
+    pub runtime: &'static dyn Runtime,
+    /// This process's `CUDA_VISIBLE_DEVICES`.
+    pub visible_gpus: Option<String>,
+    pub record: RunRecord,
+    pub ranks: BTreeMap<RankId, RankStatus>,
+    /// Held if this process has the variables of the launch, and so may start ranks.
+    pub supervisor_lock: Option<SupervisorLock>,
+}
+
+impl MachineRun {
+    fn run_folder(&self) -> PathBuf {
+        self.helpers.state.run_folder(&self.record.run.name)
+    }
+
+    fn rank_folder(&self, id: RankId) -> RankFolder {
+        RankFolder(self.helpers.state.rank_folder(&self.record.run, id))
+    }
+
+    pub(super) fn read(&mut self) -> Result<(), Error> {
+        self.record.status = status_file::read(&self.run_folder(), &self.record.run.name)?;
+        self.read_ranks();
+        Ok(())
+    }
+
+    fn read_ranks(&mut self) {
+        for attempt in 1..=self.record.status.attempt {
+            for rank in 0..self.record.run.gang().ranks.len() {
+                let id = RankId { attempt, rank };
+                let has_ended = self.ranks.get(&id).is_some_and(|known| !known.alive);
+                if !has_ended {
+                    match self.rank_folder(id).status(id) {
+                        Some(status) => self.ranks.insert(id, status),
+                        None => self.ranks.remove(&id),
+                    };
+                }
+            }
+        }
+    }
+
+    /// Takes the place of the launching command, but only if no process with its variables is left, as after a reboot.
+    fn take_over_if_orphaned(&mut self, observer: &dyn Observer) -> Result<(), Error> {
+        // A live rank has a keeper, which starts a supervisor if there is none.
+        if self.supervisor_lock.is_some() || self.ranks.values().any(|rank| rank.alive) {
+            return Ok(());
+        }
+        self.supervisor_lock = SupervisorLock::acquire_if_free(&self.run_folder())?;
+        if self.supervisor_lock.is_some() {
+            observer.warn(format!(
+                "no process is left from the launch of run {}, so its new ranks inherit this shell's variables",
+                self.record.run.name
+            ));
+        }
+        Ok(())
+    }
+
+    /// Makes the attempt's folder, unless another supervisor has.
+    fn prepare_attempt(&self, attempt: u32) -> Result<Allocation, Error> {
+        let state = &self.helpers.state;
+        let run = &self.record.run;
+        let output = state.outputs().join(&run.output);
+        fs::create_dir_all(&output).map_err(Error::io("create", &output))?;
+
+        // Keeps two runs that start together from choosing the same GPUs.
+        let _lock = state.lock()?;
+        let folder = state.attempt_folder(run, attempt);
+        create_atomically(&folder, |draft| {
+            let gpus = match Allocation::load(state, run, 1) {
+                Some(first_attempt) => first_attempt.gpus,
+                None => gpus::assign(state, run, self.visible_gpus.as_deref())?,
+            };
+            let allocation = Allocation::new(run, attempt, gpus)?;
+            let addresses = self.runtime.addresses(state, run, &allocation);
+            write_public_folder(&draft.join(SHARED_FOLDER), framework::shared_files(run, &addresses))?;
+            self.runtime.prepare_attempt(state, run, draft)?;
+            allocation.save(draft)
+        })?;
+        Allocation::load(state, run, attempt)
+            .ok_or_else(|| Error::new(format!("{} is damaged", folder.display()), "launch the job anew"))
+    }
+
+    /// Through tokio, which collects the child once it has ended.
+    fn spawn(&self, command: Command) -> Result<(), Error> {
+        tokio::process::Command::from(command).spawn().map_err(Error::io("start", &self.helpers.program))?;
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl RunHandle for MachineRun {
+    fn record(&self) -> &RunRecord {
+        &self.record
+    }
+
+    fn ranks(&self) -> Vec<RankStatus> {
+        self.ranks.values().cloned().collect()
+    }
+
+    fn reporting_lag(&self) -> Duration {
+        self.runtime.reporting_lag()
+    }
+
+    async fn refresh(&mut self) -> Result<(), Error> {
+        self.read()
+    }
+
+    async fn wait(&mut self) -> Result<(), Error> {
+        tokio::time::sleep(poll_interval(self.record.run.gang().ranks.len())).await;
+        self.read()
+    }
+
+    async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
+        let folder = self.run_folder();
+        let _lock = status_file::lock(&folder)?;
+        self.record.status = status_file::read_locked(&folder, &self.record.run.name)?;
+        self.read_ranks();
+        if self.record.status.serial + 1 == status.serial {
+            status_file::write(&folder, &status, self.record.run.gang().ranks.len())?;
+            self.record.status = status;
+        }
+        Ok(())
+    }
+
+    async fn create(
+        &mut self,
+        ranks: &[usize],
+        cancel: &CancellationToken,
+        observer: &dyn Observer,
+    ) -> Result<(), Error> {
+        if self.supervisor_lock.is_none() {
+            // A supervisor that has the variables of the launch creates them.
+            self.wait().await?;
+            if self.record.status.phase == Phase::Creating {
+                self.take_over_if_orphaned(observer)?;
+            }
+            return Ok(());
+        }
+        let attempt = self.record.status.attempt;
+        let allocation = self.prepare_attempt(attempt)?;
+        let tasks = self.runtime.tasks(&self.helpers.state, &self.record.run, &allocation, ranks).await?;
+        for (&rank, task) in ranks.iter().zip(tasks) {
+            if cancel.is_cancelled() {
+                break;
+            }
+            let folder = self.rank_folder(RankId { attempt, rank }).0;
+            if let Some(lock) = create_atomically(&folder, |draft| RankFolder(draft.to_owned()).fill(&task))? {
+                self.spawn(self.helpers.keeper(&folder, lock))?;
+            }
+        }
+        self.read()
+    }
+
+    async fn stop(&mut self, ranks: &[RankId]) -> Result<(), Error> {
+        for id in ranks {
+            self.rank_folder(*id).ask_to_stop()?;
+        }
+        self.read()
+    }
+
+    async fn abandon(&mut self, ranks: &[RankId]) -> Result<(), Error> {
+        for id in ranks {
+            self.rank_folder(*id).abandon()?;
+        }
+        self.read()
+    }
+
+    async fn release(&mut self, attempt: u32) -> Result<(), Error> {
+        let mut orphaned_ranks = Vec::new();
+        for rank in self.ranks.values() {
+            if rank.id.attempt == attempt && rank.exit_code.is_none() {
+                self.rank_folder(rank.id).kill_marked_processes();
+                orphaned_ranks.push(rank.id.rank);
+            }
+        }
+        self.runtime.release(&self.helpers.state, &self.record.run, attempt, &orphaned_ranks).await;
+        Ok(())
+    }
+
+    async fn detach(&mut self, _image: Option<&SupervisorImage>, observer: &dyn Observer) -> Result<(), Error> {
+        self.take_over_if_orphaned(observer)?;
+        match self.supervisor_lock.take() {
+            Some(lock) => self.spawn(self.helpers.supervisor(&self.record.run.name, lock)),
+            None => Ok(()),
+        }
+    }
+}

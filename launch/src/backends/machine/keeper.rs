@@ -1,0 +1,155 @@
+//! The small process that each rank on this machine runs under. It outlives the command that launched it, records how
+//! the rank ended, and lets none of the rank's processes outlive the rank.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
+
+use super::helper::{Helpers, SupervisorLock};
+use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, kill_processes, poll_interval};
+use super::state::StateFolder;
+use crate::error::Error;
+use crate::rank::{Fault, GRACE_PERIOD};
+use crate::record::now;
+use crate::stored::StoredFault;
+
+const CHECK_SUPERVISOR_EVERY: Duration = Duration::from_secs(1);
+
+struct Keeper {
+    helpers: Helpers,
+    folder: RankFolder,
+    task: Task,
+}
+
+pub(crate) fn run_keeper(state: &StateFolder, program: &Path, rank_folder: &Path) -> Result<(), Error> {
+    // Daemons that the rank leaves behind become this process's children.
+    #[cfg(target_os = "linux")]
+    let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
+    let folder = RankFolder(rank_folder.to_owned());
+    let keeper =
+        Keeper { helpers: Helpers { program: program.to_owned(), state: state.clone() }, task: folder.task()?, folder };
+    let exit = match keeper.start() {
+        Ok(child) => keeper.wait(child).map_err(Error::io("watch", rank_folder))?,
+        Err(detail) => Exit::without_code(Fault::CannotStart, detail),
+    };
+    // Before the exit is known, so that a restart never finds the launch's variables gone.
+    keeper.ensure_supervisor();
+    keeper.folder.record_exit(&exit)
+}
+
+impl Keeper {
+    fn start(&self) -> Result<Child, String> {
+        if let Some(files) = &self.task.files {
+            files.set_up().map_err(|error| format!("cannot copy {}: {error}", files.stored.display()))?;
+        }
+        let (program, arguments) = self.task.command.split_first().ok_or("it has no command")?;
+        self.spawn(program, arguments).map_err(|error| match error.kind() {
+            io::ErrorKind::NotFound => {
+                format!("there is no program {program:?} on its PATH; a local run does not use the base image")
+            }
+            _ => format!("cannot run {program:?}: {error}"),
+        })
+    }
+
+    fn spawn(&self, program: &str, arguments: &[String]) -> io::Result<Child> {
+        let task = &self.task;
+        let mut command = Command::new(program);
+        for (name, folders) in &task.search_paths {
+            let inherited = std::env::var_os(name).filter(|value| !value.is_empty());
+            let parts: Vec<OsString> = folders.iter().map(Into::into).chain(inherited).collect();
+            command.env(name, parts.join(":".as_ref()));
+        }
+        fs::create_dir_all(&task.working_dir)?;
+        let log = File::options().create(true).append(true).open(self.folder.log_path())?;
+        command.args(arguments).current_dir(&task.working_dir);
+        command.env("PWD", &task.working_dir).envs(&task.env).env(MARKER_VARIABLE, &self.folder.0);
+        command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()
+    }
+
+    fn wait(&self, child: Child) -> io::Result<Exit> {
+        let group = Pid::from_child(&child);
+        let status = self.wait_or_stop(child, group)?;
+        let at = now();
+        _ = kill_process_group(group, Signal::KILL);
+        let mut exit = Exit { code: status.code(), at, fault: None, detail: String::new() };
+        if let Some(signal) = status.signal() {
+            self.run_kill_command();
+            exit.code = Some(128 + signal);
+            exit.detail = format!("killed by {status}").replace("signal: ", "signal ");
+        }
+        if !status.success() {
+            exit.fault = Some(StoredFault(Fault::Exit));
+        }
+        kill_orphans();
+        Ok(exit)
+    }
+
+    /// Returns as soon as the rank ends. Only a request to stop is polled for.
+    fn wait_or_stop(&self, mut child: Child, group: Pid) -> io::Result<ExitStatus> {
+        let (sender, ended) = mpsc::channel();
+        std::thread::Builder::new().spawn(move || sender.send(child.wait()))?;
+        let mut terminated_at: Option<Instant> = None;
+        let mut supervisor_checked_at = Instant::now();
+        loop {
+            if let Ok(status) = ended.recv_timeout(poll_interval(self.task.gang_size)) {
+                return status;
+            }
+            if terminated_at.is_none() && self.folder.is_asked_to_stop() {
+                _ = kill_process_group(group, Signal::TERM);
+                terminated_at = Some(Instant::now());
+            }
+            if terminated_at.is_some_and(|at| at.elapsed() > GRACE_PERIOD) {
+                self.run_kill_command();
+                _ = kill_process_group(group, Signal::KILL);
+            }
+            if supervisor_checked_at.elapsed() > CHECK_SUPERVISOR_EVERY {
+                self.ensure_supervisor();
+                supervisor_checked_at = Instant::now();
+            }
+        }
+    }
+
+    fn run_kill_command(&self) {
+        if let Some((program, arguments)) = self.task.kill.split_first()
+            && let Err(error) = Command::new(program).args(arguments).stdin(Stdio::null()).status()
+            && let Ok(mut log) = File::options().append(true).open(self.folder.log_path())
+        {
+            _ = writeln!(log, "podwright: cannot run {program}: {error}");
+        }
+    }
+
+    /// A run whose command was killed gets a supervisor of its own, so that a failure still stops the gang.
+    fn ensure_supervisor(&self) {
+        let state = &self.helpers.state;
+        let run = &self.task.run;
+        if let Ok(Some(lock)) = SupervisorLock::acquire_if_free(&state.run_folder(run))
+            && let Ok(Some(record)) = state.read(run)
+            && !record.status.is_finished()
+        {
+            _ = self.helpers.supervisor(run, lock).arg0("podwright").spawn();
+        }
+    }
+}
+
+/// Killing a child hands its own children to this process, so this repeats until there are none.
+///
+/// A supervisor that this keeper started is a child too. It ends here, and `ensure_supervisor` starts another.
+fn kill_orphans() {
+    let parent_line = format!("\nPPid:\t{}\n", std::process::id());
+    let deadline = Instant::now() + GRACE_PERIOD;
+    while let Ok(reaped) = rustix::process::wait(WaitOptions::NOHANG)
+        && Instant::now() < deadline
+    {
+        if reaped.is_none() {
+            kill_processes("status", |status| String::from_utf8_lossy(status).contains(&parent_line));
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+}

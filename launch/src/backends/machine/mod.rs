@@ -1,0 +1,197 @@
+//! What the backends on this machine share: records in the state folder, and a keeper process for each rank.
+
+mod allocation;
+mod disk;
+mod gpus;
+mod handle;
+mod helper;
+mod keeper;
+mod rank_files;
+mod rank_folder;
+mod runtime;
+mod state;
+mod status_file;
+mod sweep;
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, SeekFrom};
+
+use async_trait::async_trait;
+use tokio_util::sync::CancellationToken;
+
+pub(super) use self::allocation::Allocation;
+pub use self::disk::make_read_only;
+use self::disk::{create_atomically, remove_all, write_atomically};
+pub(super) use self::disk::{set_mode, write_public_folder};
+use self::handle::MachineRun;
+use self::helper::{Helpers, SupervisorLock};
+pub(crate) use self::helper::{KEEPER_TASK, SUPERVISOR_TASK};
+pub(crate) use self::keeper::run_keeper;
+pub(super) use self::rank_files::{RankFiles, RankPackages};
+pub(super) use self::rank_folder::Task;
+use self::rank_folder::{RankFolder, poll_interval};
+pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
+use self::state::RUN_FILE;
+pub use self::state::{FolderHold, StateFolder};
+use self::sweep::REMOVED_PREFIX;
+pub use self::sweep::{SweepOptions, Swept};
+use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
+use crate::error::Error;
+use crate::observer::LineBuffer;
+use crate::rank::RankId;
+use crate::record::{Run, RunRecord};
+use crate::stored::encode_run;
+
+pub(super) struct MachineBackend {
+    state: StateFolder,
+    settings: BackendSettings,
+    runtime_of: fn(&Run) -> &'static dyn Runtime,
+}
+
+impl MachineBackend {
+    pub(super) fn new(settings: BackendSettings, runtime_of: fn(&Run) -> &'static dyn Runtime) -> Self {
+        Self { state: StateFolder::new(settings.state_dir.clone()), settings, runtime_of }
+    }
+
+    fn handle(&self, record: RunRecord, supervisor_lock: Option<SupervisorLock>) -> Result<Box<dyn RunHandle>, Error> {
+        let mut handle = MachineRun {
+            helpers: Helpers { program: self.settings.program.clone(), state: self.state.clone() },
+            runtime: (self.runtime_of)(&record.run),
+            visible_gpus: self.settings.visible_gpus.clone(),
+            record,
+            ranks: BTreeMap::new(),
+            supervisor_lock,
+        };
+        handle.read()?;
+        Ok(Box::new(handle))
+    }
+
+    fn read_owner(&self, output: &str) -> Result<Option<String>, Error> {
+        let path = self.state.owners().join(output);
+        match fs::read_to_string(&path) {
+            Ok(owner) => Ok(Some(owner)),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(Error::io("read", &path)(error)),
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for MachineBackend {
+    async fn list(&self, filter: RunFilter<'_>) -> Result<Vec<RunRecord>, Error> {
+        Ok(self.state.records(filter))
+    }
+
+    async fn load(&self, name: &str) -> Result<Option<RunRecord>, Error> {
+        self.state.read(name)
+    }
+
+    async fn check(&self, run: &Run) -> Result<Vec<String>, Error> {
+        gpus::assign(&self.state, run, self.settings.visible_gpus.as_deref())?;
+        let runtime = (self.runtime_of)(run);
+        runtime.check(&self.state, run).await?;
+        let unapplied = runtime.unapplied_settings(run);
+        if unapplied.is_empty() {
+            return Ok(Vec::new());
+        }
+        let backend = run.gang().backend;
+        Ok(vec![format!("job {}: the {backend} backend does not apply {}", run.plan.job, unapplied.join(", "))])
+    }
+
+    async fn insert(&self, record: &RunRecord) -> Result<Option<Box<dyn RunHandle>>, Error> {
+        let created = create_atomically(&self.state.run_folder(&record.run.name), |draft| {
+            write_atomically(&draft.join(RUN_FILE), &encode_run(&record.run))?;
+            let _lock = status_file::lock(draft)?;
+            status_file::write(draft, &record.status, record.run.gang().ranks.len())?;
+            SupervisorLock::acquire(draft)
+        })?;
+        created.map(|lock| self.handle(record.clone(), Some(lock))).transpose()
+    }
+
+    async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
+        let folder = self.state.run_folder(&record.run.name);
+        // The record vanishes at once, unless the disk is too full even for a rename.
+        let renamed = self.state.run_folder(&format!("{REMOVED_PREFIX}{}", record.run.id));
+        let target = if fs::rename(&folder, &renamed).is_ok() { &renamed } else { &folder };
+        match remove_all(target) {
+            Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::io("remove", &folder)(error)),
+            _ => {}
+        }
+        let remaining = || self.state.records(RunFilter::default());
+        (self.runtime_of)(&record.run).clean_up_after(&record.run, &remaining).await;
+        Ok(())
+    }
+
+    fn output_folder(&self, run: &Run) -> Option<String> {
+        Some(self.state.outputs().join(&run.output).display().to_string())
+    }
+
+    fn has_output(&self, run: &Run) -> bool {
+        self.state.outputs().join(&run.output).is_dir()
+    }
+
+    async fn output_owner(&self, output: &str) -> Result<Option<String>, Error> {
+        self.read_owner(output)
+    }
+
+    async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error> {
+        let _lock = self.state.lock()?;
+        if self.read_owner(&run.output)?.as_deref() != expected {
+            return Ok(false);
+        }
+        let owners = self.state.owners();
+        fs::create_dir_all(&owners).map_err(Error::io("create", &owners))?;
+        write_atomically(&owners.join(&run.output), run.identity().as_bytes())?;
+        Ok(true)
+    }
+
+    async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {
+        let mut supervisor_lock = None;
+        if self.settings.is_detached_supervisor {
+            supervisor_lock = Some(SupervisorLock::acquire(&self.state.run_folder(&record.run.name))?);
+        }
+        self.handle(record, supervisor_lock)
+    }
+
+    async fn read_log(
+        &self,
+        run: &Run,
+        id: RankId,
+        ended: &CancellationToken,
+        lines: &mut LineBuffer,
+    ) -> Result<(), Error> {
+        let path = RankFolder(self.state.rank_folder(run, id)).log_path();
+        let mut file = File::open(&path).map_err(Error::io("read", &path))?;
+        let mut buffer = vec![0; 1 << 16];
+        let mut position = 0;
+        // Fixed once the rank has ended or the caller has seen enough, so that a flood cannot keep this going.
+        let mut end = None;
+        while end.is_none_or(|end| position < end) {
+            if end.is_none() && ended.is_cancelled() {
+                end = Some(file.metadata().map_err(Error::io("read", &path))?.len());
+            }
+            let count = file.read(&mut buffer).map_err(Error::io("read", &path))?;
+            position += count as u64;
+            if count > 0 {
+                lines.push(&buffer[..count]).await;
+            } else if end.is_some() {
+                break;
+            } else {
+                ended.run_until_cancelled(tokio::time::sleep(poll_interval(run.gang().ranks.len()))).await;
+            }
+        }
+        Ok(())
+    }
+
+    async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
+        const TAIL_BYTES: i64 = 1 << 14;
+        let mut tail = Vec::new();
+        if let Ok(mut file) = File::open(RankFolder(self.state.rank_folder(run, id)).log_path()) {
+            // This fails for a shorter log, which is then read from its start.
+            _ = file.seek(SeekFrom::End(-TAIL_BYTES));
+            _ = file.take(TAIL_BYTES as u64).read_to_end(&mut tail);
+        }
+        tail
+    }
+}

@@ -1,0 +1,161 @@
+//! A rank's folder, through which its keeper and the supervisors talk.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde::{Deserialize, Serialize};
+
+use super::disk::{children, write_atomically};
+use super::rank_files::RankFiles;
+use crate::error::Error;
+use crate::rank::{Blocker, Fault, GRACE_PERIOD, Millis, RankId, RankState, RankStatus};
+use crate::record::now;
+use crate::stored::{StoredFault, parse, to_json};
+
+const TASK_FILE: &str = "task.json";
+const LOG_FILE: &str = "log";
+/// Locked by the keeper for as long as it lives.
+const LOCK_FILE: &str = "lock";
+const STOP_FILE: &str = "stop";
+const EXIT_FILE: &str = "exit.json";
+/// Becomes the exit file. It is made at the start, since the disk may be full at the end.
+const RESERVED_EXIT_FILE: &str = "exit.reserved";
+const RESERVED_BYTES: usize = 512;
+/// This variable marks a rank's processes, so that they can be found if their keeper is killed.
+pub(super) const MARKER_VARIABLE: &str = "PODWRIGHT_KEEPER";
+
+/// What a keeper starts. It holds none of the caller's variables: those are inherited.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Task {
+    pub run: String,
+    #[serde(default)]
+    pub gang_size: usize,
+    pub command: Vec<String>,
+    /// On top of the caller's variables.
+    pub env: BTreeMap<String, String>,
+    /// Folders to put first in the caller's `PATH` and the like.
+    pub search_paths: BTreeMap<String, Vec<PathBuf>>,
+    #[serde(rename = "copy")]
+    pub files: Option<RankFiles>,
+    pub working_dir: PathBuf,
+    /// A command that ends the rank, where killing its process is not enough.
+    pub kill: Vec<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Exit {
+    pub code: Option<i32>,
+    pub at: Millis,
+    pub fault: Option<StoredFault>,
+    pub detail: String,
+}
+
+impl Exit {
+    pub(super) fn without_code(fault: Fault, detail: impl Into<String>) -> Self {
+        Self { code: None, at: now(), fault: Some(StoredFault(fault)), detail: detail.into() }
+    }
+}
+
+/// How often files are looked at for a change. It grows with the gang, so that an idle gang's cost does not.
+pub(super) fn poll_interval(gang_size: usize) -> Duration {
+    Duration::from_millis((gang_size as u64 * 4).clamp(15, 900))
+}
+
+pub(super) struct RankFolder(pub PathBuf);
+
+impl RankFolder {
+    /// Fills a new folder. The lock is taken here and handed to the keeper, so there is no moment without it.
+    pub(super) fn fill(&self, task: &Task) -> Result<File, Error> {
+        let fill = || -> io::Result<File> {
+            fs::write(self.0.join(TASK_FILE), to_json(task))?;
+            fs::write(self.0.join(RESERVED_EXIT_FILE), [b' '; RESERVED_BYTES])?;
+            let lock = File::create(self.0.join(LOCK_FILE))?;
+            lock.lock()?;
+            Ok(lock)
+        };
+        fill().map_err(Error::io("write to", &self.0))
+    }
+
+    pub(super) fn task(&self) -> Result<Task, Error> {
+        parse(TASK_FILE, &fs::read(self.0.join(TASK_FILE)).map_err(Error::io("read", &self.0))?)
+    }
+
+    pub(super) fn log_path(&self) -> PathBuf {
+        self.0.join(LOG_FILE)
+    }
+
+    /// `None` if the rank has not been created.
+    pub(super) fn status(&self, id: RankId) -> Option<RankStatus> {
+        // The lock is looked at first: a keeper records the exit before it lets go.
+        let has_keeper = File::open(self.0.join(LOCK_FILE)).ok()?.try_lock_shared().is_err();
+        let recorded = fs::read(self.0.join(EXIT_FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
+        let exit = match recorded {
+            Some(exit) => exit,
+            None if has_keeper => return Some(self.live_status(id)),
+            None => Exit { at: 0, ..Exit::without_code(Fault::Deleted, "its keeper process was killed") },
+        };
+        let state = exit.fault.map_or(RankState::Succeeded, |fault| RankState::Failed(fault.0));
+        Some(RankStatus {
+            exit_code: exit.code,
+            ended_at: Some(exit.at),
+            detail: exit.detail,
+            alive: false,
+            left_log: self.log_path().exists(),
+            ..RankStatus::new(id, state)
+        })
+    }
+
+    fn live_status(&self, id: RankId) -> RankStatus {
+        let state = if self.log_path().exists() { RankState::Running } else { RankState::Pending(Blocker::Starting) };
+        let stopping = self.0.join(STOP_FILE).exists().then_some(GRACE_PERIOD);
+        RankStatus { stopping, ..RankStatus::new(id, state) }
+    }
+
+    /// An empty file needs no room on the disk.
+    pub(super) fn ask_to_stop(&self) -> Result<(), Error> {
+        fs::write(self.0.join(STOP_FILE), "").map_err(Error::io("write to", &self.0))
+    }
+
+    /// A rank whose folder was removed stops too.
+    pub(super) fn is_asked_to_stop(&self) -> bool {
+        self.0.join(STOP_FILE).exists() || !self.0.exists()
+    }
+
+    pub(super) fn abandon(&self) -> Result<(), Error> {
+        self.kill_marked_processes();
+        self.record_exit(&Exit::without_code(Fault::Deleted, "it did not stop"))
+    }
+
+    pub(super) fn record_exit(&self, exit: &Exit) -> Result<(), Error> {
+        let bytes = to_json(exit);
+        let path = self.0.join(EXIT_FILE);
+        let reserved = self.0.join(RESERVED_EXIT_FILE);
+        let use_reserved = || -> io::Result<()> {
+            let mut file = File::options().write(true).open(&reserved)?;
+            file.write_all(&bytes)?;
+            file.sync_data()?;
+            fs::rename(&reserved, &path)
+        };
+        use_reserved().or_else(|_| write_atomically(&path, &bytes))
+    }
+
+    pub(super) fn kill_marked_processes(&self) {
+        let marker = [MARKER_VARIABLE.as_bytes(), b"=", self.0.as_os_str().as_encoded_bytes()].concat();
+        kill_processes("environ", |variables| variables.split(|byte| *byte == 0).any(|pair| pair == marker));
+    }
+}
+
+/// Kills each process whose file of this name in `/proc` passes the test.
+pub(super) fn kill_processes(file: &str, test: impl Fn(&[u8]) -> bool) {
+    for process in children(Path::new("/proc")) {
+        if let Some(pid) = process.name.parse().ok().and_then(Pid::from_raw)
+            && fs::read(process.path.join(file)).is_ok_and(|bytes| test(&bytes))
+        {
+            _ = kill_process(pid, Signal::KILL);
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! What differs between the backends on this machine: how a rank's process is started.
+
+use std::path::Path;
+use std::time::Duration;
+
+use async_trait::async_trait;
+
+use super::allocation::Allocation;
+use super::rank_folder::Task;
+use super::state::StateFolder;
+use crate::error::Error;
+use crate::framework::Addresses;
+use crate::record::{Run, RunRecord};
+
+/// The folder below an attempt's that holds the files which all its ranks read.
+pub(crate) const SHARED_FOLDER: &str = "shared";
+
+#[async_trait]
+pub(crate) trait Runtime: Send + Sync {
+    /// See `RunHandle::reporting_lag`.
+    fn reporting_lag(&self) -> Duration;
+
+    /// Refuses a run that cannot start.
+    async fn check(&self, state: &StateFolder, run: &Run) -> Result<(), Error>;
+
+    /// Names what the job asks for that matters to its program, and that this runtime does not give it.
+    fn unapplied_settings(&self, run: &Run) -> Vec<&'static str>;
+
+    fn addresses(&self, state: &StateFolder, run: &Run, allocation: &Allocation) -> Addresses;
+
+    /// Adds to an attempt's folder before it appears. The run's output folder exists by then.
+    fn prepare_attempt(&self, _state: &StateFolder, _run: &Run, _draft: &Path) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Creates what the attempt's ranks share, and returns a task for each of these ranks.
+    async fn tasks(
+        &self,
+        state: &StateFolder,
+        run: &Run,
+        allocation: &Allocation,
+        ranks: &[usize],
+    ) -> Result<Vec<Task>, Error>;
+
+    /// Removes what the attempt's ranks shared, and what is left of ranks whose keepers died.
+    async fn release(&self, _state: &StateFolder, _run: &Run, _attempt: u32, _orphaned_ranks: &[usize]) {}
+
+    /// Removes what only this run used. `remaining` reads the records of the other runs.
+    async fn clean_up_after(&self, _run: &Run, _remaining: &(dyn Fn() -> Vec<RunRecord> + Sync)) {}
+}

@@ -1,0 +1,146 @@
+//! The state folder: all that is known of this machine's runs. Any process can take a run over from it.
+//!
+//! ```text
+//! runs/NAME/{run.json, status.json}
+//! runs/NAME/attempt-N/{plan.json, shared/, rank-R/{task.json, log, exit.json, root/}}
+//! outputs/FOLDER/    owners/FOLDER    files/ID/    workflows/NAME/
+//! ```
+
+use std::fs::{self, File};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use super::disk::children;
+use super::status_file;
+use crate::backend::RunFilter;
+use crate::error::Error;
+use crate::names;
+use crate::rank::RankId;
+use crate::record::{Run, RunRecord};
+use crate::stored::decode_run;
+
+pub(super) const RUN_FILE: &str = "run.json";
+
+#[derive(Clone)]
+pub struct StateFolder {
+    root: PathBuf,
+}
+
+/// Keeps `gc` away from a folder for as long as it lives.
+pub struct FolderHold {
+    _lock: File,
+}
+
+impl StateFolder {
+    pub fn new(root: PathBuf) -> Self {
+        Self { root }
+    }
+
+    pub(crate) fn root(&self) -> &Path {
+        &self.root
+    }
+
+    /// Where the file tree with this id must be before a run that names it is launched.
+    pub fn files_folder(&self, id: &str) -> PathBuf {
+        self.files().join(id)
+    }
+
+    pub(super) fn files(&self) -> PathBuf {
+        self.root.join("files")
+    }
+
+    pub(crate) fn outputs(&self) -> PathBuf {
+        self.root.join("outputs")
+    }
+
+    pub(super) fn owners(&self) -> PathBuf {
+        self.root.join("owners")
+    }
+
+    pub(super) fn runs(&self) -> PathBuf {
+        self.root.join("runs")
+    }
+
+    /// Holds all that removing the run would free.
+    pub fn run_folder(&self, name: &str) -> PathBuf {
+        self.runs().join(name)
+    }
+
+    pub(crate) fn attempt_folder(&self, run: &Run, attempt: u32) -> PathBuf {
+        self.run_folder(&run.name).join(format!("attempt-{attempt}"))
+    }
+
+    pub(crate) fn rank_folder(&self, run: &Run, id: RankId) -> PathBuf {
+        self.attempt_folder(run, id.attempt).join(format!("rank-{}", id.rank))
+    }
+
+    /// Excludes other processes from what runs share: GPUs and output folders.
+    pub(super) fn lock(&self) -> Result<File, Error> {
+        let folder = File::open(&self.root).map_err(Error::io("open", &self.root))?;
+        folder.lock().map_err(Error::io("lock", &self.root))?;
+        Ok(folder)
+    }
+
+    /// For the time between storing a file tree and launching the run that names it.
+    pub fn hold_files(&self, id: &str) -> Result<FolderHold, Error> {
+        hold(&self.files_folder(id))
+    }
+
+    /// For a command that has yet to launch jobs that need the workflow's finished runs.
+    pub fn hold_workflow(&self, workflow: &str) -> Result<FolderHold, Error> {
+        hold(&self.workflow_folder(workflow))
+    }
+
+    pub fn is_workflow_held(&self, workflow: &str) -> bool {
+        File::open(self.workflow_folder(workflow)).is_ok_and(|folder| folder.try_lock().is_err())
+    }
+
+    fn workflow_folder(&self, workflow: &str) -> PathBuf {
+        self.root.join("workflows").join(workflow)
+    }
+
+    pub(super) fn read(&self, name: &str) -> Result<Option<RunRecord>, Error> {
+        let folder = self.run_folder(name);
+        if !names::is_name(name) || !folder.exists() {
+            return Ok(None);
+        }
+        let bytes = fs::read(folder.join(RUN_FILE)).map_err(Error::io("read", &folder))?;
+        let run = Arc::new(decode_run(name, &bytes)?);
+        Ok(Some(RunRecord { run, status: status_file::read(&folder, name)? }))
+    }
+
+    /// Leaves out records that cannot be read.
+    pub(super) fn records(&self, filter: RunFilter) -> Vec<RunRecord> {
+        let prefix = match filter {
+            RunFilter { workflow: Some(workflow), job: Some(job) } => names::run_prefix(workflow, job),
+            _ => String::new(),
+        };
+        let mut records = Vec::new();
+        for child in children(&self.runs()) {
+            if child.name.starts_with(&prefix)
+                && let Ok(Some(record)) = self.read(&child.name)
+                && filter.matches(&record.run)
+            {
+                records.push(record);
+            }
+        }
+        records
+    }
+}
+
+fn hold(path: &Path) -> Result<FolderHold, Error> {
+    loop {
+        fs::create_dir_all(path).map_err(Error::io("create", path))?;
+        let folder = match File::open(path) {
+            Err(error) if error.kind() == std::io::ErrorKind::NotFound => continue,
+            opened => opened.map_err(Error::io("open", path))?,
+        };
+        folder.lock_shared().map_err(Error::io("lock", path))?;
+        // `gc` may have removed the folder while this process waited for the lock.
+        let locked = folder.metadata().map_err(Error::io("read", path))?;
+        if path.metadata().is_ok_and(|present| present.ino() == locked.ino()) {
+            return Ok(FolderHold { _lock: folder });
+        }
+    }
+}

@@ -1,0 +1,197 @@
+//! Carries out a request: checks it, makes room, stores its record and supervises the run.
+//!
+//! Names are taken atomically, so two callers with equal requests get one run.
+
+use std::sync::Arc;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::backend::{Backend, RunHandle};
+use crate::error::Error;
+use crate::logs::LogFilter;
+use crate::lookup::{Decision, RunLookup};
+use crate::observer::Observer;
+use crate::output_owner::output_in_use;
+use crate::record::{RunRecord, RunStatus};
+use crate::request::RunRequest;
+use crate::supervisor::{SuperviseOptions, supervise, supervise_handle};
+
+const MOST_NAME_COLLISIONS: u32 = 100;
+
+pub struct LaunchOptions {
+    pub observer: Arc<dyn Observer>,
+    /// Return once the ranks exist, and leave a supervisor behind.
+    pub detach: bool,
+    /// Cancels a run that this call created. A run that it attached to is left running.
+    pub interrupt: CancellationToken,
+}
+
+pub struct LaunchOutcome {
+    /// The run as it was last seen.
+    pub record: RunRecord,
+    /// For a detached launch that was not interrupted and has not ended: whether its supervisor started.
+    pub detached: Option<Result<(), Error>>,
+}
+
+enum Origin {
+    Created,
+    Existing,
+}
+
+/// `lookup` is what [`look_up`](crate::look_up) gave for this request.
+pub async fn launch_and_wait(
+    backend: &Arc<dyn Backend>,
+    request: &RunRequest,
+    lookup: RunLookup,
+    options: &LaunchOptions,
+) -> Result<LaunchOutcome, Error> {
+    let observer = &options.observer;
+    let (handle, origin) = match &lookup.decision {
+        Decision::Reuse(record) | Decision::Attach(record) => {
+            replace_other_runs(backend, request, &lookup, observer).await?;
+            (backend.open(record.clone()).await?, Origin::Existing)
+        }
+        Decision::Launch(_) => {
+            let id: String = std::iter::repeat_with(|| fastrand::digit(36)).take(6).collect();
+            let checked = options.interrupt.run_until_cancelled(check(&**backend, request, &lookup, &id, &**observer));
+            checked.await.unwrap_or_else(|| Err(Error::new("interrupted", "")))?;
+            replace_other_runs(backend, request, &lookup, observer).await?;
+            insert(&**backend, request, lookup.next_number, &id).await?
+        }
+    };
+    let name = handle.record().run.name.clone();
+    wait(backend, request, handle, origin, options).await.map_err(|mut error| {
+        if !error.is_misuse() {
+            error.hint += &format!("; run {name} may still be running, and the same command attaches to it");
+        }
+        error
+    })
+}
+
+/// Everything that can refuse a new run, before anything is changed for it.
+async fn check(
+    backend: &dyn Backend,
+    request: &RunRequest,
+    lookup: &RunLookup,
+    id: &str,
+    observer: &dyn Observer,
+) -> Result<(), Error> {
+    let run = request.to_run(lookup.next_number, id);
+    for warning in backend.check(&run).await? {
+        observer.warn(warning);
+    }
+    let has_live_writer = lookup.other_live_runs.iter().any(|other| other.run.output == run.output);
+    if run.is_resumed() && !has_live_writer && !backend.has_output(&run) {
+        let message = format!("cannot resume: the output folder {} has been removed", run.output);
+        return Err(Error::misuse(message, "launch the job without --resume"));
+    }
+    if request.replace {
+        return if lookup.other_live_runs.is_empty() { Ok(()) } else { backend.dry_run(&run).await };
+    }
+    for other in &lookup.other_live_runs {
+        if other.run.output == run.output {
+            return Err(output_in_use(&run.output, &other.run));
+        }
+        if other.run.plan.fingerprint.is_none() && !request.rerun {
+            observer.warn(format!(
+                "run {} of job {} is still running; an older Podwright launched it, so it may be this same job. \
+                 `podwright cancel` ends either run",
+                other.run.name, run.plan.job
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Cancels the job's other live runs, if the request asks for that.
+pub async fn replace_other_runs(
+    backend: &Arc<dyn Backend>,
+    request: &RunRequest,
+    lookup: &RunLookup,
+    observer: &Arc<dyn Observer>,
+) -> Result<(), Error> {
+    if request.replace {
+        for record in &lookup.other_live_runs {
+            observer.note(format!("cancelling {}", record.run.name));
+            cancel_run(backend, record.clone(), observer).await?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns once the run has ended.
+pub async fn cancel_run(
+    backend: &Arc<dyn Backend>,
+    record: RunRecord,
+    observer: &Arc<dyn Observer>,
+) -> Result<RunRecord, Error> {
+    let options = SuperviseOptions::new(Arc::clone(observer));
+    options.cancel.cancel();
+    supervise(backend, record, &options).await
+}
+
+async fn insert(
+    backend: &dyn Backend,
+    request: &RunRequest,
+    first_number: u32,
+    id: &str,
+) -> Result<(Box<dyn RunHandle>, Origin), Error> {
+    for number in first_number..first_number + MOST_NAME_COLLISIONS {
+        let run = Arc::new(request.to_run(number, id));
+        let record = RunRecord { status: RunStatus::new(run.created), run };
+        if let Some(handle) = backend.insert(&record).await? {
+            return Ok((handle, Origin::Created));
+        }
+        match backend.load(&record.run.name).await {
+            // The call was retried, and its first try had succeeded.
+            Ok(Some(other)) if other.run.id == id => return Ok((backend.open(other).await?, Origin::Created)),
+            // Someone else launched it a moment ago, so even if it has already ended, that is this launch's result.
+            Ok(Some(other))
+                if other.run.key == request.key && !request.rerun && request.accepts_output_of(&other.run) =>
+            {
+                return Ok((backend.open(other).await?, Origin::Existing));
+            }
+            Err(error) if error.is_transient() => return Err(error),
+            _ => {}
+        }
+    }
+    let message = format!("no name is free for a run of job {}", request.plan.job);
+    Err(Error::new(message, "remove old runs with `podwright gc`"))
+}
+
+async fn wait(
+    backend: &Arc<dyn Backend>,
+    request: &RunRequest,
+    mut handle: Box<dyn RunHandle>,
+    origin: Origin,
+    options: &LaunchOptions,
+) -> Result<LaunchOutcome, Error> {
+    let observer = &options.observer;
+    let mut supervision = SuperviseOptions::new(Arc::clone(observer));
+    if options.detach {
+        supervision.until_launched = true;
+    } else {
+        supervision.logs = Some(LogFilter::default());
+    }
+    match origin {
+        Origin::Created => supervision.cancel = options.interrupt.clone(),
+        Origin::Existing => {
+            observer.note(format!("attaching to {}; an interrupt will leave it running", handle.record().run.name));
+            supervision.leave = options.interrupt.clone();
+        }
+    }
+    supervise_handle(backend, &mut *handle, &supervision).await?;
+    let mut record = handle.record().clone();
+    if !options.detach || record.status.is_finished() {
+        return Ok(LaunchOutcome { record, detached: None });
+    }
+
+    // From the request, since a run that was attached to may have been launched without one.
+    let image = request.plan.supervisor_image.as_ref();
+    let detached = options.interrupt.run_until_cancelled(handle.detach(image, &**observer)).await;
+    // A gang that no one supervises could hang half alive.
+    if matches!(origin, Origin::Created) && !matches!(detached, Some(Ok(()))) {
+        record = cancel_run(backend, record, observer).await?;
+    }
+    Ok(LaunchOutcome { record, detached })
+}

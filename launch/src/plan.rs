@@ -1,0 +1,189 @@
+//! A job's plan: the result of building, and all that launching needs. It names no workflow file, cache or builder.
+
+use std::collections::BTreeMap;
+
+use podwright_spec::{Backend as BackendKind, Framework, Policy, Rank, Settings};
+use serde_json::Value;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct JobPlan {
+    pub workflow: String,
+    pub job: String,
+    /// The jobs that must succeed first.
+    pub needs: Vec<String>,
+    /// Whether other jobs of the workflow need this one.
+    pub has_dependents: bool,
+    /// Whether an earlier success may be reused.
+    pub cache: bool,
+    pub gang: Gang,
+    /// A digest of the job's settings and of what its images were made from. Unlike an image's digest, it does not
+    /// depend on how layers are packed. Records of release 0.1.0 have none.
+    pub fingerprint: Option<String>,
+    /// For `--detach`, on backends that need one.
+    pub supervisor_image: Option<SupervisorImage>,
+}
+
+/// Everything that decides what the ranks do.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Gang {
+    pub backend: BackendKind,
+    pub policy: Policy,
+    pub ranks: Vec<Rank>,
+    pub shapes: Vec<Shape>,
+    /// The volume that holds output folders.
+    pub storage: Option<Value>,
+    pub service_account: Option<String>,
+    pub image_pull_secrets: Vec<String>,
+    /// The container engine that the images were loaded into.
+    pub engine: Option<String>,
+}
+
+/// What the ranks of one role have in common, unless an override sets some apart.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Shape {
+    pub settings: Settings,
+    pub payload: Payload,
+}
+
+/// The code that a rank runs.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Payload {
+    Image { name: String, architecture: String },
+    Files(Files),
+}
+
+/// Stored file trees, for ranks that run without an image.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Files {
+    /// A digest of all the files, packages included.
+    pub id: String,
+    /// The id of the folder that each rank gets a copy of. It is laid out as an image's root would be.
+    pub copied: String,
+    pub packages: Vec<SharedPackages>,
+    /// Folders to put first in variables such as `PATH`.
+    pub search_paths: BTreeMap<String, Vec<String>>,
+}
+
+/// Installed dependencies, which are stored once and shared by all ranks.
+#[derive(Clone, Debug, PartialEq)]
+pub struct SharedPackages {
+    pub id: String,
+    /// Where they appear, relative to the rank's root.
+    pub path: String,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct SupervisorImage {
+    pub name: String,
+    /// Unknown for an image that the user named.
+    pub architecture: Option<String>,
+}
+
+impl Files {
+    /// The ids of the folders that must be in the state folder.
+    pub fn stored_ids(&self) -> impl Iterator<Item = &str> {
+        std::iter::once(self.copied.as_str()).chain(self.packages.iter().map(|packages| packages.id.as_str()))
+    }
+}
+
+impl Payload {
+    pub fn image(&self) -> Option<&str> {
+        match self {
+            Self::Image { name, .. } => Some(name),
+            Self::Files(_) => None,
+        }
+    }
+
+    pub fn architecture(&self) -> Option<&str> {
+        match self {
+            Self::Image { architecture, .. } => Some(architecture),
+            Self::Files(_) => None,
+        }
+    }
+
+    pub fn files(&self) -> Option<&Files> {
+        match self {
+            Self::Image { .. } => None,
+            Self::Files(files) => Some(files),
+        }
+    }
+}
+
+impl Gang {
+    pub fn shape(&self, rank: usize) -> &Shape {
+        &self.shapes[self.ranks[rank].shape]
+    }
+
+    /// `role-index`, as in the prefix of the rank's output.
+    pub fn label(&self, rank: usize) -> String {
+        format!("{}-{}", self.ranks[rank].role, self.ranks[rank].index)
+    }
+
+    /// The lowest rank of each shape, in the order of ranks.
+    pub fn first_rank_of_each_shape(&self) -> Vec<usize> {
+        let mut is_covered = vec![false; self.shapes.len()];
+        let mut first_ranks = Vec::new();
+        for (number, rank) in self.ranks.iter().enumerate() {
+            if !is_covered[rank.shape] {
+                is_covered[rank.shape] = true;
+                first_ranks.push(number);
+            }
+        }
+        first_ranks
+    }
+
+    /// Whether the gang can succeed while this rank still runs, as a helper or an MPI worker's sshd does.
+    pub(crate) fn only_serves(&self, rank: usize) -> bool {
+        self.ranks[rank].helper || (self.policy.framework == Framework::Mpi && rank > 0)
+    }
+
+    pub(crate) fn any_settings(&self, test: impl Fn(&Settings) -> bool) -> bool {
+        self.shapes.iter().any(|shape| test(&shape.settings))
+    }
+}
+
+#[cfg(test)]
+impl JobPlan {
+    /// A job of one role, `worker`, whose last `helpers` ranks are helpers.
+    pub(crate) fn example(workers: usize, helpers: usize) -> Self {
+        let rank = |index: usize| Rank {
+            role: "worker".to_owned(),
+            index: index as u32,
+            helper: index >= workers,
+            node: None,
+            shape: 0,
+        };
+        let policy = Policy {
+            framework: Framework::None,
+            spread: false,
+            exclusive: false,
+            restarts: 0,
+            timeout_seconds: None,
+            start_timeout_seconds: Some(900),
+            gang: None,
+        };
+        let shape = Shape {
+            settings: Settings { processes: 1, ..Settings::default() },
+            payload: Payload::Image { name: "example@sha256:00".to_owned(), architecture: "amd64".to_owned() },
+        };
+        Self {
+            workflow: "resnet".to_owned(),
+            job: "train".to_owned(),
+            needs: Vec::new(),
+            has_dependents: false,
+            cache: true,
+            gang: Gang {
+                backend: BackendKind::CLUSTER,
+                policy,
+                ranks: (0..workers + helpers).map(rank).collect(),
+                shapes: vec![shape],
+                storage: None,
+                service_account: None,
+                image_pull_secrets: Vec::new(),
+                engine: None,
+            },
+            fingerprint: Some("sources".to_owned()),
+            supervisor_image: None,
+        }
+    }
+}

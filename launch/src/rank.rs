@@ -1,0 +1,137 @@
+//! A rank's status, as its backend reports it.
+
+use std::time::Duration;
+
+/// How long a rank has between SIGTERM and SIGKILL, unless its `pod` says otherwise.
+pub(crate) const GRACE_PERIOD: Duration = Duration::from_secs(5);
+
+/// Milliseconds since 1970.
+pub(crate) type Millis = u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct RankId {
+    pub attempt: u32,
+    pub rank: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RankState {
+    Pending(Blocker),
+    Running,
+    /// Its node has stopped reporting.
+    Unreachable,
+    Succeeded,
+    Failed(Fault),
+}
+
+/// What a pending rank is waiting for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Blocker {
+    /// The scheduler has not looked at it yet.
+    Scheduling,
+    /// The scheduler has found no node so far, or a queue holds it back.
+    Unschedulable,
+    /// It has a node, and is being set up.
+    Starting,
+    /// Its image is being downloaded.
+    Pulling,
+    /// A volume is slow to mount.
+    VolumeMount,
+    /// Pulling its image has failed, and is being retried.
+    ImagePull,
+    /// A Secret, ConfigMap or claim is missing, or the container cannot be created.
+    Configuration,
+    /// The image's name is invalid, or pulling it is forbidden.
+    InvalidImage,
+}
+
+/// Whether a blocker can be expected to clear by itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Recovery {
+    Likely,
+    Unlikely,
+    Impossible,
+}
+
+/// Why a rank, or a whole gang, failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Fault {
+    Exit,
+    OutOfMemory,
+    Evicted,
+    Deleted,
+    NodeLost,
+    CannotStart,
+    /// The backend refused to create the ranks.
+    Refused,
+    StartTimeout,
+    Timeout,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct RankStatus {
+    pub id: RankId,
+    pub state: RankState,
+    /// The backend's own words for why it is pending or has failed. Only for showing.
+    pub detail: String,
+    pub node: Option<String>,
+    pub exit_code: Option<i32>,
+    pub(crate) ended_at: Option<Millis>,
+    /// Whether any of its processes runs, or may still start.
+    pub(crate) alive: bool,
+    /// It wrote a log, although no exit code shows that it ran: its keeper was killed, or its machine rebooted.
+    pub(crate) left_log: bool,
+    /// Its grace period, once it has been told to stop.
+    pub(crate) stopping: Option<Duration>,
+    /// When this supervisor first saw it in this state.
+    pub(crate) since: Millis,
+}
+
+impl Blocker {
+    pub fn recovery(self) -> Recovery {
+        match self {
+            Self::Scheduling | Self::Unschedulable | Self::Starting | Self::Pulling | Self::VolumeMount => {
+                Recovery::Likely
+            }
+            Self::ImagePull | Self::Configuration => Recovery::Unlikely,
+            Self::InvalidImage => Recovery::Impossible,
+        }
+    }
+
+    /// Whether every rank passes through this, for a moment.
+    pub fn is_routine(self) -> bool {
+        matches!(self, Self::Scheduling | Self::Starting)
+    }
+}
+
+impl Fault {
+    /// Whether another attempt may end differently.
+    pub(crate) fn is_worth_a_restart(self) -> bool {
+        matches!(self, Self::Exit | Self::OutOfMemory | Self::Evicted | Self::Deleted | Self::NodeLost)
+    }
+}
+
+impl RankStatus {
+    pub(crate) fn new(id: RankId, state: RankState) -> Self {
+        Self {
+            id,
+            state,
+            detail: String::new(),
+            node: None,
+            exit_code: None,
+            ended_at: None,
+            alive: true,
+            left_log: false,
+            stopping: None,
+            since: 0,
+        }
+    }
+
+    pub(crate) fn has_log(&self) -> bool {
+        self.has_started() || self.left_log
+    }
+
+    pub(crate) fn has_started(&self) -> bool {
+        matches!(self.state, RankState::Running | RankState::Unreachable) || self.exit_code.is_some()
+    }
+}

@@ -1,0 +1,74 @@
+//! Which finished runs `gc` must keep. If one that a live run builds on were removed, the next `run` would repeat it,
+//! and then launch a second copy of the live run.
+
+use std::collections::HashSet;
+
+use crate::record::{RunRecord, RunState};
+
+/// The names of those runs. `is_being_launched` says whether a command still has jobs of a workflow to launch.
+pub fn runs_still_needed(records: &[RunRecord], is_being_launched: impl Fn(&str) -> bool) -> HashSet<String> {
+    let mut outputs_being_read = HashSet::new();
+    let mut unfinished_workflows = HashSet::new();
+    for RunRecord { run, .. } in records.iter().filter(|record| !record.status.is_finished()) {
+        outputs_being_read.extend(run.inputs.values());
+        if run.plan.has_dependents {
+            unfinished_workflows.insert(&run.plan.workflow);
+        }
+    }
+    let mut needed = HashSet::new();
+    for RunRecord { run, status } in records {
+        // Which successes the jobs to come will need is not known here, so all that could serve them stay.
+        let may_feed_a_later_job = run.plan.has_dependents
+            && status.state() == RunState::Succeeded
+            && (unfinished_workflows.contains(&run.plan.workflow) || is_being_launched(&run.plan.workflow));
+        if status.is_finished() && (may_feed_a_later_job || outputs_being_read.contains(&run.output)) {
+            needed.insert(run.name.clone());
+        }
+    }
+    needed
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use super::*;
+    use crate::plan::JobPlan;
+    use crate::record::{Phase, RunStatus};
+    use crate::request::{NeededRuns, RunRequest};
+
+    const SUCCEEDED: Phase = Phase::Finished(RunState::Succeeded);
+
+    fn record(job: &str, needs: Option<&RunRecord>, phase: Phase) -> RunRecord {
+        let plan = JobPlan { job: job.to_owned(), has_dependents: job != "train", ..JobPlan::example(1, 0) };
+        let mut needed = NeededRuns::default();
+        if let Some(need) = needs {
+            needed.add(&need.run);
+        }
+        let run = RunRequest::new(Arc::new(plan), "key".to_owned(), needed).to_run(1, "id");
+        RunRecord { run: Arc::new(run), status: RunStatus { phase, ..RunStatus::new(0) } }
+    }
+
+    fn names(records: &[&RunRecord]) -> HashSet<String> {
+        records.iter().map(|record| record.run.name.clone()).collect()
+    }
+
+    #[test]
+    fn everything_upstream_of_a_live_run_stays_until_it_ends() {
+        let fetch = record("fetch", None, SUCCEEDED);
+        let prepare = record("prepare", Some(&fetch), SUCCEEDED);
+        let with_training = |phase| {
+            [fetch.clone(), prepare.clone(), record("unused", None, SUCCEEDED), record("train", Some(&prepare), phase)]
+        };
+        assert_eq!(runs_still_needed(&with_training(Phase::Launched), |_| false), names(&[&fetch, &prepare]));
+        assert_eq!(runs_still_needed(&with_training(SUCCEEDED), |_| false), names(&[]));
+    }
+
+    #[test]
+    fn a_success_stays_while_the_job_that_needs_it_waits_for_something_else() {
+        let fetch = record("fetch", None, SUCCEEDED);
+        let beside_a_live_job = [fetch.clone(), record("prepare", None, Phase::Launched)];
+        assert_eq!(runs_still_needed(&beside_a_live_job, |_| false), names(&[&fetch]));
+        assert_eq!(runs_still_needed(std::slice::from_ref(&fetch), |_| true), names(&[&fetch]));
+    }
+}

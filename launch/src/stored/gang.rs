@@ -1,0 +1,311 @@
+//! The stored form of a gang.
+
+use std::collections::BTreeMap;
+
+use podwright_spec::{
+    Backend as BackendKind, Framework, GangScheduling, Policy, Rank, Scheduler, Settings, Template, TemplatePart,
+    Variable,
+};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::plan::{Files, Gang, Payload, Shape, SharedPackages};
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct StoredGang {
+    backend: String,
+    policy: StoredPolicy,
+    ranks: Vec<StoredRank>,
+    shapes: Vec<StoredShape>,
+    /// A run's inputs. Empty in a plan.
+    pub inputs: BTreeMap<String, String>,
+    storage: Option<Value>,
+    service_account: Option<String>,
+    image_pull_secrets: Vec<String>,
+    engine: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredPolicy {
+    framework: String,
+    spread: bool,
+    exclusive: bool,
+    restarts: u32,
+    timeout_seconds: Option<u64>,
+    start_timeout_seconds: Option<u64>,
+    gang: Option<StoredGangScheduling>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredGangScheduling {
+    scheduler: String,
+    queue: Option<String>,
+    scheduler_name: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredRank {
+    role: String,
+    index: u32,
+    helper: bool,
+    node: Option<String>,
+    shape: usize,
+}
+
+/// Has either `image` and `architecture`, or `files`.
+#[derive(Serialize, Deserialize)]
+struct StoredShape {
+    settings: StoredSettings,
+    image: Option<String>,
+    architecture: Option<String>,
+    files: Option<StoredFiles>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredFiles {
+    /// The folder that is copied.
+    id: String,
+    search_paths: BTreeMap<String, Vec<String>>,
+    /// The digest of all files. If absent, all are in the folder that is copied.
+    id_with_packages: Option<String>,
+    #[serde(default)]
+    packages: Vec<StoredPackages>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredPackages {
+    id: String,
+    path: String,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
+struct StoredSettings {
+    command: Option<Vec<StoredTemplate>>,
+    keeps_entrypoint: bool,
+    working_dir: Option<String>,
+    processes: u32,
+    env: BTreeMap<String, StoredTemplate>,
+    labels: BTreeMap<String, String>,
+    annotations: BTreeMap<String, String>,
+    node_selector: BTreeMap<String, String>,
+    resources: BTreeMap<String, String>,
+    tolerations: Vec<Value>,
+    volumes: Vec<Value>,
+    secrets: Vec<String>,
+    pod: Vec<Value>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredTemplate(Vec<StoredPart>);
+
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+enum StoredPart {
+    Text(String),
+    Variable {
+        #[serde(with = "StoredVariable")]
+        of: Variable,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Variable", rename_all = "camelCase")]
+enum StoredVariable {
+    Rank,
+    Index,
+    Role,
+    Size,
+    Leader,
+    Port,
+    Output,
+    JobOutput(String),
+}
+
+fn unknown(what: &str, word: &str) -> String {
+    format!("this release knows no {what} {word:?}")
+}
+
+impl StoredGang {
+    pub(super) fn new(gang: &Gang) -> Self {
+        let stored_rank = |rank: &Rank| StoredRank {
+            role: rank.role.clone(),
+            index: rank.index,
+            helper: rank.helper,
+            node: rank.node.clone(),
+            shape: rank.shape,
+        };
+        Self {
+            backend: gang.backend.to_string(),
+            policy: StoredPolicy::new(&gang.policy),
+            ranks: gang.ranks.iter().map(stored_rank).collect(),
+            shapes: gang.shapes.iter().map(StoredShape::new).collect(),
+            inputs: BTreeMap::new(),
+            storage: gang.storage.clone(),
+            service_account: gang.service_account.clone(),
+            image_pull_secrets: gang.image_pull_secrets.clone(),
+            engine: gang.engine.clone(),
+        }
+    }
+
+    pub(super) fn into_gang(self) -> Result<Gang, String> {
+        if self.ranks.is_empty() {
+            return Err("it has no ranks".to_owned());
+        }
+        let mut ranks = Vec::new();
+        for StoredRank { role, index, helper, node, shape } in self.ranks {
+            if shape >= self.shapes.len() {
+                return Err(format!("a rank has shape {shape}, and there are only {}", self.shapes.len()));
+            }
+            ranks.push(Rank { role, index, helper, node, shape });
+        }
+        Ok(Gang {
+            backend: BackendKind::from_word(&self.backend).ok_or_else(|| unknown("backend", &self.backend))?,
+            policy: self.policy.into_policy()?,
+            ranks,
+            shapes: self.shapes.into_iter().map(StoredShape::into_shape).collect::<Result<_, _>>()?,
+            storage: self.storage,
+            service_account: self.service_account,
+            image_pull_secrets: self.image_pull_secrets,
+            engine: self.engine,
+        })
+    }
+}
+
+impl StoredPolicy {
+    fn new(policy: &Policy) -> Self {
+        let gang = policy.gang.clone().map(|gang| StoredGangScheduling {
+            scheduler: gang.scheduler.to_string(),
+            queue: gang.queue,
+            scheduler_name: gang.scheduler_name,
+        });
+        Self {
+            framework: policy.framework.to_string(),
+            spread: policy.spread,
+            exclusive: policy.exclusive,
+            restarts: policy.restarts,
+            timeout_seconds: policy.timeout_seconds,
+            start_timeout_seconds: policy.start_timeout_seconds,
+            gang,
+        }
+    }
+
+    fn into_policy(self) -> Result<Policy, String> {
+        let mut gang = None;
+        if let Some(StoredGangScheduling { scheduler, queue, scheduler_name }) = self.gang {
+            let scheduler = Scheduler::from_word(&scheduler).ok_or_else(|| unknown("scheduler", &scheduler))?;
+            gang = Some(GangScheduling { scheduler, queue, scheduler_name });
+        }
+        Ok(Policy {
+            framework: Framework::from_word(&self.framework).ok_or_else(|| unknown("framework", &self.framework))?,
+            spread: self.spread,
+            exclusive: self.exclusive,
+            restarts: self.restarts,
+            timeout_seconds: self.timeout_seconds,
+            start_timeout_seconds: self.start_timeout_seconds,
+            gang,
+        })
+    }
+}
+
+impl StoredShape {
+    fn new(shape: &Shape) -> Self {
+        Self {
+            settings: StoredSettings::new(shape.settings.clone()),
+            image: shape.payload.image().map(str::to_owned),
+            architecture: shape.payload.architecture().map(str::to_owned),
+            files: shape.payload.files().cloned().map(StoredFiles::new),
+        }
+    }
+
+    fn into_shape(self) -> Result<Shape, String> {
+        let payload = match (self.image, self.architecture, self.files) {
+            (Some(name), Some(architecture), None) => Payload::Image { name, architecture },
+            (None, None, Some(files)) => Payload::Files(files.into_files()),
+            _ => return Err("each shape must have either an image or files".to_owned()),
+        };
+        Ok(Shape { settings: self.settings.into_settings(), payload })
+    }
+}
+
+impl StoredFiles {
+    fn new(files: Files) -> Self {
+        let packages = files.packages.into_iter().map(|SharedPackages { id, path }| StoredPackages { id, path });
+        Self {
+            id: files.copied,
+            search_paths: files.search_paths,
+            id_with_packages: Some(files.id),
+            packages: packages.collect(),
+        }
+    }
+
+    fn into_files(self) -> Files {
+        let packages = self.packages.into_iter().map(|StoredPackages { id, path }| SharedPackages { id, path });
+        Files {
+            id: self.id_with_packages.unwrap_or_else(|| self.id.clone()),
+            copied: self.id,
+            packages: packages.collect(),
+            search_paths: self.search_paths,
+        }
+    }
+}
+
+impl StoredSettings {
+    fn new(settings: Settings) -> Self {
+        Self {
+            command: settings.command.map(|words| words.iter().map(StoredTemplate::new).collect()),
+            keeps_entrypoint: settings.keeps_entrypoint,
+            working_dir: settings.working_dir,
+            processes: settings.processes,
+            env: settings.env.into_iter().map(|(name, value)| (name, StoredTemplate::new(&value))).collect(),
+            labels: settings.labels,
+            annotations: settings.annotations,
+            node_selector: settings.node_selector,
+            resources: settings.resources,
+            tolerations: settings.tolerations,
+            volumes: settings.volumes,
+            secrets: settings.secrets,
+            pod: settings.pod,
+        }
+    }
+
+    fn into_settings(self) -> Settings {
+        Settings {
+            command: self.command.map(|words| words.into_iter().map(StoredTemplate::into_template).collect()),
+            keeps_entrypoint: self.keeps_entrypoint,
+            working_dir: self.working_dir,
+            processes: self.processes,
+            env: self.env.into_iter().map(|(name, value)| (name, value.into_template())).collect(),
+            labels: self.labels,
+            annotations: self.annotations,
+            node_selector: self.node_selector,
+            resources: self.resources,
+            tolerations: self.tolerations,
+            volumes: self.volumes,
+            secrets: self.secrets,
+            pod: self.pod,
+        }
+    }
+}
+
+impl StoredTemplate {
+    fn new(template: &Template) -> Self {
+        let stored_part = |part: &TemplatePart| match part {
+            TemplatePart::Text(text) => StoredPart::Text(text.clone()),
+            TemplatePart::Variable { of } => StoredPart::Variable { of: of.clone() },
+        };
+        Self(template.parts().iter().map(stored_part).collect())
+    }
+
+    fn into_template(self) -> Template {
+        let part = |stored: StoredPart| match stored {
+            StoredPart::Text(text) => TemplatePart::Text(text),
+            StoredPart::Variable { of } => TemplatePart::Variable { of },
+        };
+        Template::from_parts(self.0.into_iter().map(part).collect())
+    }
+}

@@ -1,0 +1,36 @@
+//! All that the supervisor's rule knows besides the run's record.
+
+use std::time::Duration;
+
+use crate::rank::{Millis, RankState, RankStatus};
+
+/// How long a node may stay silent once Kubernetes has marked it not ready.
+const NODE_LOST_AFTER: Duration = Duration::from_secs(15);
+
+pub(super) struct View<'a> {
+    pub ranks: &'a [RankStatus],
+    /// The ranks were read just now, after the status. Only then does a missing rank mean anything.
+    pub fresh: bool,
+    /// This attempt's addresses have been removed.
+    pub released: bool,
+    /// Why this attempt's ranks could not be created.
+    pub refusal: Option<&'a str>,
+    pub cancel: bool,
+    /// See `RunHandle::reporting_lag`.
+    pub lag: Duration,
+    pub now: Millis,
+}
+
+impl View<'_> {
+    pub(super) fn has_lasted(&self, since: Millis, duration: Duration) -> bool {
+        u128::from(self.now.saturating_sub(since)) >= duration.as_millis()
+    }
+
+    pub(super) fn is_past_limit(&self, since: Millis, seconds: Option<u64>) -> bool {
+        seconds.is_some_and(|seconds| self.has_lasted(since, Duration::from_secs(seconds)))
+    }
+
+    pub(super) fn is_node_lost(&self, rank: &RankStatus) -> bool {
+        rank.state == RankState::Unreachable && self.has_lasted(rank.since, NODE_LOST_AFTER)
+    }
+}

@@ -1,0 +1,166 @@
+//! Adds two stages for each job: one that makes its plan, and one that launches the plan.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use podwright_engine::{Failure, Graph, Handle, Outcome, Report, Stage};
+use podwright_launch::{FolderHold, LaunchOptions, RunRecord, StateFolder, capabilities};
+use podwright_spec::Job;
+
+use super::images::ImageStages;
+use crate::context::Context;
+use crate::explain::Explain;
+use crate::launch::{Delivered, FailedRuns, JobBuilds, Launch, Plan, SupervisorSource, ask_git, no_git};
+use crate::request::Launching;
+
+/// Until this is dropped, `gc` leaves alone the files and the finished runs that jobs to come will need.
+pub(super) struct LaunchStages {
+    /// By job.
+    runs: HashMap<String, Handle<RunRecord>>,
+    failed_runs: Arc<FailedRuns>,
+    delivered: Arc<Delivered>,
+    _workflow_hold: Option<FolderHold>,
+}
+
+fn needed_jobs(jobs: &[Job]) -> HashSet<&String> {
+    jobs.iter().flat_map(|job| &job.needs).collect()
+}
+
+impl LaunchStages {
+    pub(super) fn add(
+        context: &Arc<Context>,
+        launching: &Arc<Launching>,
+        graph: &mut Graph,
+        images: &mut ImageStages,
+        jobs: &[Arc<JobBuilds>],
+    ) -> Result<Self, Failure> {
+        let request = &context.request;
+        let capabilities = capabilities(launching.kind);
+        let needed_in_workflow = needed_jobs(&request.workflow.jobs);
+        let needed_now = needed_jobs(&request.jobs);
+        let git = if request.only_plan { no_git() } else { ask_git(&request.workflow.root) };
+        let mut hold = None;
+        if !needed_now.is_empty() && !request.only_plan && !capabilities.is_cluster {
+            hold = Some(StateFolder::new(request.state_dir.clone()).hold_workflow(&request.workflow.name).explained()?);
+        }
+        let mut stages =
+            Self { runs: HashMap::new(), failed_runs: Arc::default(), delivered: Arc::default(), _workflow_hold: hold };
+
+        let mut supervisor_source = None;
+        if launching.detach && capabilities.needs_supervisor_image {
+            supervisor_source = Some(match &request.workflow.kubernetes.supervisor_image {
+                Some(name) => SupervisorSource::Named(name.clone()),
+                None => SupervisorSource::OwnProgram(images.own_program(graph)?),
+            });
+        }
+        for builds in jobs {
+            let job = &builds.job;
+            let detach = launching.detach && !needed_now.contains(&job.name);
+            let supervisor = if detach { supervisor_source.clone() } else { None };
+            let mut built = builds.last_stages();
+            if let Some(SupervisorSource::OwnProgram(image)) = &supervisor {
+                built.push(image.last_stage());
+            }
+            let plan = Plan {
+                context: Arc::clone(context),
+                backend: launching.kind,
+                builds: Arc::clone(builds),
+                has_dependents: needed_in_workflow.contains(&job.name),
+                supervisor,
+                delivered: Arc::clone(&stages.delivered),
+            };
+            let plan = graph.add(format!("launch:{} (plan)", job.name), built, plan);
+
+            let needs: Vec<Handle<RunRecord>> =
+                job.needs.iter().filter_map(|need| stages.runs.get(need).cloned()).collect();
+            let after: Vec<_> = needs.iter().map(Handle::index).chain([plan.index()]).collect();
+            let launch = Launch {
+                plan,
+                needs,
+                launching: Arc::clone(launching),
+                options: LaunchOptions {
+                    observer: Arc::clone(&request.reporter) as _,
+                    detach,
+                    interrupt: request.cancel.clone(),
+                },
+                git: git.clone(),
+                failed_runs: Arc::clone(&stages.failed_runs),
+            };
+            stages.runs.insert(job.name.clone(), graph.add(format!("launch:{}", job.name), after, launch));
+        }
+        Ok(stages)
+    }
+
+    /// The job's run as it was last seen, if it has one.
+    pub(super) fn record(&self, job: &str) -> Option<RunRecord> {
+        match self.runs.get(job)?.get() {
+            Ok(record) => Some(RunRecord::clone(&record)),
+            Err(_) => self.failed_runs.lock().get(job).cloned(),
+        }
+    }
+}
+
+/// To users, making a job's plan is part of launching it. Each plan's report comes just before its launch's.
+pub(super) fn merge_plan_reports(reports: Vec<Report>) -> Vec<Report> {
+    let mut merged: Vec<Report> = Vec::new();
+    let mut new_positions = Vec::new();
+    let mut last_plan: Option<Report> = None;
+    for mut report in reports {
+        new_positions.push(merged.len());
+        if report.kind == Plan::KIND {
+            last_plan = Some(report);
+            continue;
+        }
+        if let Some(plan) = last_plan.take() {
+            report.after.extend(plan.after);
+            report.elapsed += plan.elapsed;
+            if plan.outcome == Outcome::Failed {
+                report.outcome = Outcome::Failed;
+                report.reason = plan.reason;
+                report.failure = plan.failure;
+            }
+        }
+        merged.push(report);
+    }
+    for (position, report) in merged.iter_mut().enumerate() {
+        report.after = report.after.iter().map(|old| new_positions[*old]).filter(|new| *new != position).collect();
+        report.after.sort_unstable();
+    }
+    merged
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    fn report(kind: &'static str, outcome: Outcome, after: &[usize]) -> Report {
+        Report {
+            id: String::new(),
+            kind,
+            outcome,
+            reason: String::new(),
+            elapsed: Duration::from_secs(1),
+            failure: (outcome == Outcome::Failed).then(|| Failure::new("the disk is full", "")),
+            after: after.to_vec(),
+        }
+    }
+
+    #[test]
+    fn a_launch_takes_over_the_edges_and_the_failure_of_its_plan() {
+        let merged = merge_plan_reports(vec![
+            report("build", Outcome::Ran, &[]),
+            report("plan", Outcome::Cached, &[0]),
+            report("launch", Outcome::Ran, &[1]),
+            report("plan", Outcome::Failed, &[0]),
+            report("launch", Outcome::Skipped, &[2, 3]),
+        ]);
+        let shown: Vec<_> = merged.iter().map(|report| (report.kind, report.outcome, &report.after[..])).collect();
+        assert_eq!(
+            shown,
+            [("build", Outcome::Ran, &[][..]), ("launch", Outcome::Ran, &[0]), ("launch", Outcome::Failed, &[0, 1])]
+        );
+        assert!(merged[2].failure.is_some());
+    }
+}

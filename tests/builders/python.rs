@@ -67,8 +67,11 @@ fn wheels_are_chosen_for_the_images_platform_and_python() {
 fn the_bases_packages_are_never_hidden_in_silence_and_can_be_left_out() {
     for is_locked in [false, true] {
         let registry = Registry::start();
-        let wheels =
-            [Wheel::new("model", "1").needs("torch"), Wheel::new("torch", "2").needs("cuda"), Wheel::new("cuda", "1")];
+        let wheels = [
+            Wheel::new("model", "1").needs("torch"),
+            Wheel::new("torch", "2.5").needs("cuda"),
+            Wheel::new("cuda", "1"),
+        ];
         let project = on_python_base(&registry, python_project("python: {}", "model", wheels), &["Torch-2.5"]);
         if is_locked {
             lock_project(&project, "app", "dependencies = [\"model\"]");
@@ -79,7 +82,9 @@ fn the_bases_packages_are_never_hidden_in_silence_and_can_be_left_out() {
         project.replace("podwright.yaml", "python: {}", "python: {provided: [torch]}");
         let summary = project.run("build --json").ok().never_says("warning").summary();
         let image = Image::pull(&registry, &summary.images("job")[0]);
-        assert!(image.below("ws/app/.python/").iter().all(|path| path.starts_with("model")));
+        assert!(
+            image.below("ws/app/.python/").iter().all(|path| path.starts_with("model") || *path == "podwright.json")
+        );
         assert_eq!(image.text("ws/app/.python/model/__init__.py"), "VERSION = \"1\"");
         project
             .replace("podwright.yaml", "[torch]", "[torch, model]")
@@ -110,20 +115,6 @@ fn no_bytecode_ships_and_nothing_names_this_machine() {
     assert!(image.files.keys().all(|path| !path.ends_with(".pyc")), "{:?}", image.files.keys());
     assert!(image.text("ws/app/.python/bin/tool").starts_with("#!/usr/bin/env python3\n"));
     assert_eq!(project.on_another_machine().summary("build").images("job"), images);
-}
-
-#[test]
-#[ignore = "needs uv and Python"]
-fn what_cannot_be_installed_is_named_with_the_remedy() {
-    let cases = [
-        ("absent==1", "if a package has no wheel"),
-        ("-e .", "ship that code as a workspace"),
-        ("/wheels/a-1-py3-none-any.whl", "make it relative"),
-    ];
-    for (line, remedy) in cases {
-        let output = python_project("python: {}", line, []).run("run").says(line).says(remedy);
-        assert_ne!(output.code, 0);
-    }
 }
 
 #[test]

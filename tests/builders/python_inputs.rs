@@ -92,14 +92,18 @@ fn a_local_wheel_that_changes_under_its_name_is_installed_anew() {
 #[ignore = "needs uv and Python"]
 fn the_local_wheels_and_folders_that_uv_lock_names_are_found() {
     let mut project = Project::new(&workflow("python: {requirements: deps/uv.lock}", "[python3, main.py]"));
-    project.set("UV_OFFLINE", 1).write("app/main.py", "import inner, single; print(inner.VERSION, single.VERSION)");
+    project
+        .set("UV_OFFLINE", 1)
+        .write("app/main.py", "import inner, library, single; print(inner.VERSION, single.VERSION)");
     Wheel::new("inner", "1").write(&project.path("wheels"));
     Wheel::new("single", "2").write(&project.path("app/deps"));
     project
+        .write("library/src/library.py", "")
         .write("library/pyproject.toml", "[project]\nname = \"library\"\nversion = \"1\"\ndependencies = [\"inner\"]");
     let rest = "dependencies = [\"library\", \"single\"]\n[tool.uv]\nno-index = true\nfind-links = [\"../../wheels\"]\n\
         [tool.uv.sources]\nlibrary = { path = \"../../library\", editable = true }\n\
         single = { path = \"single-2-py3-none-any.whl\" }\n";
     lock_project(&project, "app/deps", rest);
-    assert_eq!(project.run("run").ok().says("library").says("as a workspace").log("job/main-0"), ["1 2"]);
+    // With no index the library's build backend is not to be had. Its files and dependencies still ship.
+    assert_eq!(project.run("run").ok().says("ships library without installing it").log("job/main-0"), ["1 2"]);
 }

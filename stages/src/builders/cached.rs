@@ -103,7 +103,7 @@ pub(super) trait Builder: Send + Sync + 'static {
     }
 
     /// Whether a file of `files_read` is still as the builder found it.
-    fn is_unchanged(&self, _facts: &Self::Facts, _file: &FileRead) -> bool {
+    fn is_unchanged(&self, _build: &WorkspaceBuild, _facts: &Self::Facts, _file: &FileRead) -> bool {
         false
     }
 
@@ -238,7 +238,7 @@ impl<B: Builder> Stage for Build<B> {
         }
         let Some(record) = record else { return Ok(Lookup::Miss) };
         for file in &record.files_read {
-            if !self.builder.is_unchanged(&facts.of_builder, file) {
+            if !self.builder.is_unchanged(&self.build, &facts.of_builder, file) {
                 return Ok(Lookup::MissBecause(format!("{} changed", file.path.display())));
             }
         }

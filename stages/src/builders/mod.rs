@@ -17,10 +17,11 @@ use std::sync::Arc;
 
 use podwright_engine::{Digest, Failure, Graph, Handle, StageIndex, Tree};
 use podwright_oci::Platform;
-use podwright_spec::{Builder, Workspace};
+use podwright_spec::{Builder, Python, Workspace};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::own_program::add_own_program;
+pub(crate) use self::python::{may_name_projects, warn_about_packages};
 use crate::base::Base;
 use crate::context::Context;
 
@@ -114,7 +115,8 @@ pub(crate) fn search_paths(builds: &[Arc<Built>]) -> BTreeMap<String, Vec<String
 struct FileRead {
     /// Relative to the workspace.
     path: PathBuf,
-    digest: Digest,
+    /// `None` if there was no such file.
+    digest: Option<Digest>,
 }
 
 /// What a workspace is built to run on.
@@ -161,4 +163,25 @@ pub(crate) fn add_builder(
         Builder::Python(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
         Builder::Script(builder) => graph.add(id, target.stage(), cached::Build { build, builder }),
     }
+}
+
+/// The stages that a Python workspace's local projects are installed after.
+pub(crate) struct PythonStages {
+    pub files: Handle<Built>,
+    pub packages: Handle<Built>,
+}
+
+pub(crate) fn add_python_projects(
+    graph: &mut Graph,
+    id: String,
+    context: &Arc<Context>,
+    workspace: &Workspace,
+    python: &Python,
+    target: &Target,
+    PythonStages { files, packages }: PythonStages,
+) -> Handle<Built> {
+    let (context, workspace, target) = (Arc::clone(context), workspace.clone(), target.clone());
+    let build = cached::WorkspaceBuild { id: id.clone(), context, workspace, target };
+    let after = [files.index(), packages.index()];
+    graph.add(id, after, python::Projects { build, python: python.clone(), files, packages })
 }

@@ -145,8 +145,10 @@ impl<'a> Tool<'a> {
 
     /// The program shares the folder's lock, so that if Podwright is killed, no later build works beside it.
     pub(super) fn working_in(mut self, work: &Folder, (copy, original): (PathBuf, &Path)) -> Result<Self, Failure> {
-        if !self.build.context.store.is_read_only() {
-            self.command.stdin(work.lock().file().try_clone().at("lock", work.path())?);
+        // A temporary folder is its own lock, which Python refuses as its input. No later build uses such a folder.
+        let lock = work.lock().file();
+        if lock.metadata().at("lock", work.path())?.is_file() {
+            self.command.stdin(lock.try_clone().at("lock", work.path())?);
         }
         self.copy = Some(CopiedFolder { copy: copy.display().to_string(), original: original.display().to_string() });
         Ok(self)

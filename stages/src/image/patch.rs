@@ -14,7 +14,7 @@ use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
 use super::{Blobs, checks, file_warnings, layer};
 use crate::base::Base;
-use crate::builders::{Built, Piece, search_paths};
+use crate::builders::{Built, Piece, search_paths, warn_about_packages};
 use crate::context::Context;
 use crate::explain::Explain;
 
@@ -187,6 +187,9 @@ impl Stage for Patch {
     async fn observe(&self, key: &mut Key) -> Result<PatchInputs, Failure> {
         let builds = self.builds.iter().map(Handle::get).collect::<Result<_, _>>()?;
         let inputs = PatchInputs { base: self.base.get()?, builds };
+        for piece in inputs.pieces().filter(|piece| piece.are_python_packages()) {
+            warn_about_packages(&self.context, &inputs.base, piece).await?;
+        }
         key.add("the base", inputs.base.image.digest().0);
         let mut by_workspace: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         for piece in inputs.pieces() {

@@ -106,17 +106,25 @@ impl<'a> ImageStages<'a> {
         let mut handles = Vec::new();
         for workspace in names.iter().filter_map(|name| context.request.workflow.workspaces.get(name)) {
             let stem = format!("build:{}", workspace.name);
-            if let None | Some(Builder::Python(_)) = workspace.builder {
-                handles.push(
-                    self.build(graph, stem.clone(), None, |graph, id| {
-                        builders::add_files(graph, id, context, workspace)
-                    }),
-                );
-            }
-            if let Some(builder) = &workspace.builder {
-                let stem = if matches!(builder, Builder::Python(_)) { stem + ":packages" } else { stem };
-                handles.push(self.build(graph, stem, target.stage(), |graph, id| {
-                    builders::add_builder(graph, id, context, workspace, builder, target)
+            let add_files = |graph: &mut Graph, id| builders::add_files(graph, id, context, workspace);
+            let Some(builder) = &workspace.builder else {
+                handles.push(self.build(graph, stem, None, add_files));
+                continue;
+            };
+            let add_builder =
+                |graph: &mut Graph, id| builders::add_builder(graph, id, context, workspace, builder, target);
+            let Builder::Python(python) = builder else {
+                handles.push(self.build(graph, stem, target.stage(), add_builder));
+                continue;
+            };
+
+            let files = self.build(graph, stem.clone(), None, add_files);
+            let packages = self.build(graph, format!("{stem}:packages"), target.stage(), add_builder);
+            handles.extend([files.clone(), packages.clone()]);
+            if builders::may_name_projects(workspace, python) {
+                handles.push(self.build(graph, format!("{stem}:projects"), target.stage(), |graph, id| {
+                    let stages = builders::PythonStages { files, packages };
+                    builders::add_python_projects(graph, id, context, workspace, python, target, stages)
                 }));
             }
         }

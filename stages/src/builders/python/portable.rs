@@ -1,61 +1,73 @@
 //! Makes installed packages the same whichever machine installed them.
 
 use std::fs;
+use std::io;
 use std::path::Path;
 
-use super::package_name;
+/// For a long path to Python, uv writes three lines that start it through the shell.
+const SHELL_HEADER: &str = "#!/bin/sh\n'''exec'";
 
-/// Removes all trace of this machine, and returns the names of the installed packages.
-pub(super) fn make_portable(folder: &Path) -> std::io::Result<Vec<String>> {
+pub(super) fn make_portable(folder: &Path) -> io::Result<()> {
     _ = fs::remove_file(folder.join(".lock"));
     for script in fs::read_dir(folder.join("bin")).into_iter().flatten() {
-        let path = script?.path();
-        let Ok(text) = fs::read_to_string(&path) else { continue };
-        // For a long path, uv writes three lines that start Python through the shell.
-        let header = if text.starts_with("#!/bin/sh\n'''exec'") {
-            3
-        } else {
-            usize::from(text.lines().next().is_some_and(|line| line.starts_with("#!") && line.contains("python")))
-        };
-        if header > 0 {
-            fs::write(
-                &path,
-                format!("#!/usr/bin/env python3\n{}", text.splitn(header + 1, '\n').nth(header).unwrap_or_default()),
-            )?;
-        }
+        start_with_python3(&script?.path())?;
     }
-    let (mut installed, mut has_hooks) = (Vec::new(), false);
+    let mut has_pth_files = false;
     for entry in fs::read_dir(folder)? {
-        let (path, name) = entry.map(|entry| (entry.path(), entry.file_name().to_string_lossy().into_owned()))?;
-        has_hooks |= name.ends_with(".pth");
-        if name.ends_with(".dist-info") {
-            installed.extend(name.split('-').next().map(package_name));
-            let unhashed = |line: &str| match line.rsplitn(3, ',').last() {
-                Some(file) if file.trim_start_matches("../").starts_with("bin/") => format!("{file},,\n"),
-                _ => format!("{line}\n"),
-            };
-            fs::write(
-                path.join("RECORD"),
-                fs::read_to_string(path.join("RECORD"))?.lines().map(unhashed).collect::<String>(),
-            )?;
+        let path = entry?.path();
+        match path.extension().and_then(|extension| extension.to_str()) {
+            Some("pth") => has_pth_files = true,
+            Some("dist-info") => drop_script_hashes(&path.join("RECORD"))?,
+            _ => {}
         }
     }
-    if has_hooks && !folder.join("sitecustomize.py").exists() {
+    if has_pth_files && !folder.join("sitecustomize.py").exists() {
         fs::write(folder.join("sitecustomize.py"), include_str!("sitecustomize.py"))?;
     }
-    remove_bytecode(folder).map(|()| installed)
+    remove_bytecode(folder)
+}
+
+/// uv names the Python that it ran with, which the image lacks.
+fn start_with_python3(script: &Path) -> io::Result<()> {
+    let Ok(text) = fs::read_to_string(script) else { return Ok(()) };
+    let first_line = text.lines().next().unwrap_or_default();
+    let header_lines = if text.starts_with(SHELL_HEADER) {
+        3
+    } else if first_line.starts_with("#!") && first_line.contains("python") {
+        1
+    } else {
+        return Ok(());
+    };
+    let body = text.splitn(header_lines + 1, '\n').nth(header_lines).unwrap_or_default();
+    fs::write(script, format!("#!/usr/bin/env python3\n{body}"))
+}
+
+/// The scripts' hashes are those of their first headers.
+fn drop_script_hashes(record: &Path) -> io::Result<()> {
+    let mut text = String::new();
+    for line in fs::read_to_string(record)?.lines() {
+        // A line is `PATH,HASH,SIZE`.
+        let file = line.rsplitn(3, ',').last().unwrap_or_default();
+        if file.trim_start_matches("../").starts_with("bin/") {
+            text += &format!("{file},,\n");
+        } else {
+            text += &format!("{line}\n");
+        }
+    }
+    fs::write(record, text)
 }
 
 /// Some wheels hold `.pyc` files, which Python may take for fresh.
-fn remove_bytecode(folder: &Path) -> std::io::Result<()> {
+fn remove_bytecode(folder: &Path) -> io::Result<()> {
     for entry in fs::read_dir(folder)? {
         let entry = entry?;
-        if entry.file_type()?.is_dir() {
-            if entry.file_name() == "__pycache__" {
-                fs::remove_dir_all(entry.path())
-            } else {
-                remove_bytecode(&entry.path())
-            }?;
+        if !entry.file_type()?.is_dir() {
+            continue;
+        }
+        if entry.file_name() == "__pycache__" {
+            fs::remove_dir_all(entry.path())?;
+        } else {
+            remove_bytecode(&entry.path())?;
         }
     }
     Ok(())

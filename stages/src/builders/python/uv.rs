@@ -1,0 +1,178 @@
+//! Runs uv in a copy of the sources, and watches the build backends that it starts.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use podwright_engine::{At, Failure, Folder};
+
+use super::indexes::Indexes;
+use super::manifest::{Dependencies, Manifest};
+use super::pyproject::PYPROJECT;
+use crate::builders::FileRead;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::sources::Sources;
+use crate::builders::tool::{Finished, Tool};
+
+const INSTALL_HINT: &str = "install uv: `pip install uv`, or see docs.astral.sh/uv";
+pub(super) const NETWORK_HINT: &str =
+    "check that the package index can be reached, and your login to it: in its URL, in ~/.netrc, or in UV_INDEX_*";
+pub(super) const LOCAL_BUILD_HINT: &str =
+    "a local project is built in a copy of its files: `inputs` adds files, `env` and `passEnv` variables";
+/// Lies above the copy. It ends uv's search for settings and for a workspace, should the cache be inside a project.
+const BOUNDARY: &str = "[project]\nname = \"podwright-build\"\nversion = \"0\"\n[tool.uv]\n";
+
+pub(super) async fn version(build: &WorkspaceBuild) -> Result<String, Failure> {
+    let printed = Tool::new(build, "uv", &build.workspace.path, INSTALL_HINT).args(["--version"]).ask().await?;
+    Ok(printed.split_whitespace().nth(1).unwrap_or(&printed).to_owned())
+}
+
+/// uv exits with 1 when it refuses what it was asked, and with 2 when it could not try, as with no network.
+pub(super) fn is_refusal(finished: &Finished) -> bool {
+    finished.status.code() == Some(1)
+}
+
+pub(super) struct Uv<'a> {
+    pub build: &'a WorkspaceBuild,
+    pub sources: &'a Sources,
+    indexes: &'a Indexes,
+    work: Folder,
+    /// Where uv runs, in the copy.
+    pub folder: PathBuf,
+    /// For the files that Podwright writes for uv. It starts empty.
+    scratch: PathBuf,
+}
+
+impl<'a> Uv<'a> {
+    /// Copies the sources into `work`.
+    pub(super) async fn prepare(
+        build: &'a WorkspaceBuild,
+        manifest: &Manifest,
+        sources: &'a Sources,
+        indexes: &'a Indexes,
+        work: Folder,
+    ) -> Result<Self, Failure> {
+        sources.copied(build, &work).await?;
+        let scratch = work.path().join("scratch");
+        _ = fs::remove_dir_all(&scratch);
+        let mut uv = Self { build, sources, indexes, work, folder: PathBuf::new(), scratch };
+        uv.folder = uv.in_copy(&manifest.folder);
+        write(&uv.work.path().join(PYPROJECT), BOUNDARY)?;
+        uv.write_scratch("watch/sitecustomize.py", include_str!("watch_backend.py"))?;
+        if let Dependencies::RequirementsFile(requirements) = &manifest.dependencies {
+            for file in &requirements.files {
+                if let Some(text) = &file.rewritten {
+                    // A link is replaced, not written through.
+                    _ = fs::remove_file(uv.in_copy(&file.path));
+                    write(&uv.in_copy(&file.path), text)?;
+                }
+            }
+        }
+        Ok(uv)
+    }
+
+    pub(super) fn work_folder(&self) -> &Path {
+        self.work.path()
+    }
+
+    pub(super) fn copy_root(&self) -> PathBuf {
+        self.sources.copy_root(self.work.path()).0
+    }
+
+    /// Where one of the user's paths lies in the copy.
+    pub(super) fn in_copy(&self, original: &Path) -> PathBuf {
+        let (copy, top) = self.sources.copy_root(self.work.path());
+        copy.join(original.strip_prefix(top).unwrap_or(original)).components().collect()
+    }
+
+    /// The user's path for one in the copy, or `None` if it is not in the copy.
+    pub(super) fn original(&self, in_copy: &Path) -> Option<PathBuf> {
+        let (copy, top) = self.sources.copy_root(self.work.path());
+        Some(top.join(in_copy.strip_prefix(copy).ok()?).components().collect())
+    }
+
+    pub(super) fn scratch_path(&self, name: &str) -> PathBuf {
+        self.scratch.join(name)
+    }
+
+    pub(super) fn write_scratch(&self, name: &str, text: &str) -> Result<PathBuf, Failure> {
+        let file = self.scratch_path(name);
+        write(&file, text)?;
+        Ok(file)
+    }
+
+    /// Writes a scratch file, and returns its path from where uv runs. uv splits some options' values at spaces, and
+    /// the cache's own path may hold one.
+    pub(super) fn scratch_argument(&self, name: &str, text: &str) -> Result<PathBuf, Failure> {
+        self.write_scratch(name, text)?;
+        let depth = self.folder.strip_prefix(self.work.path()).map_or(0, |below| below.iter().count());
+        Ok(Path::new(&"../".repeat(depth)).join("scratch").join(name))
+    }
+
+    pub(super) fn scratch_url(&self, name: &str) -> String {
+        file_url(&self.scratch_path(name))
+    }
+
+    pub(super) fn command(&self, arguments: &[&str]) -> Result<Tool<'a>, Failure> {
+        for note in ["watch/backend-ran", "watch/backend-failed"] {
+            _ = fs::remove_file(self.scratch_path(note));
+        }
+        let mut python_path = self.scratch_path("watch").into_os_string();
+        if let Some(own) = self.indexes.variables.get("PYTHONPATH") {
+            python_path.push(format!(":{own}"));
+        }
+        let mut tool = Tool::new(self.build, "uv", &self.folder, INSTALL_HINT)
+            .args(arguments)
+            .args(["--no-progress", "--preview-features=pylock"])
+            .working_in(&self.work, self.sources.copy_root(self.work.path()))?;
+        tool.command
+            .env_clear()
+            .envs(&self.indexes.variables)
+            .env("UV_NO_INSTALLER_METADATA", "1")
+            .env("PYTHONPATH", python_path)
+            .env("PYTHONDONTWRITEBYTECODE", "1")
+            .env("PODWRIGHT_SOURCES", self.copy_root())
+            .env("GIT_CEILING_DIRECTORIES", self.work.path());
+        Ok(tool)
+    }
+
+    /// Whether the last command started a build backend.
+    pub(super) fn ran_a_backend(&self) -> bool {
+        self.scratch_path("watch/backend-ran").exists()
+    }
+
+    /// Whether a build backend that the last command started ended with an error.
+    pub(super) fn a_backend_failed(&self) -> bool {
+        self.scratch_path("watch/backend-failed").exists()
+    }
+
+    /// Whether a local project's backend started a program, such as a compiler, whose reading cannot be watched.
+    pub(super) fn backend_ran_a_program(&self) -> bool {
+        self.scratch_path("watch/ran-a-program").exists()
+    }
+
+    /// The user's paths that the local projects' backends opened, or tried to.
+    pub(super) fn paths_opened(&self) -> BTreeSet<PathBuf> {
+        let noted = fs::read(self.scratch_path("watch/files-read")).unwrap_or_default();
+        noted.split(|byte| *byte == 0).filter_map(|path| self.original(Path::new(OsStr::from_bytes(path)))).collect()
+    }
+
+    pub(super) fn as_files_read(&self, paths: BTreeSet<PathBuf>) -> Vec<FileRead> {
+        let describe = |path: PathBuf| FileRead {
+            digest: self.sources.find(&path).and_then(|entry| entry.digest()),
+            path: self.sources.label(&path),
+        };
+        paths.into_iter().map(describe).collect()
+    }
+}
+
+pub(super) fn write(file: &Path, text: &str) -> Result<(), Failure> {
+    fs::create_dir_all(file.parent().unwrap_or(file)).and_then(|()| fs::write(file, text)).at("write", file)
+}
+
+/// How a requirement names an absolute path.
+pub(super) fn file_url(path: &Path) -> String {
+    url::Url::from_file_path(path).map(String::from).unwrap_or_default()
+}

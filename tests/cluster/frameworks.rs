@@ -162,3 +162,20 @@ fn slow_tensorflow_and_jax_run_locally() {
     assert_sums(run_locally(&Project::example("tensorflow"), "tensorflow", "run"), &TENSORFLOW_SUMS);
     assert_sums(run_locally(&Project::example("jax"), "jax", "run"), &JAX_SUMS);
 }
+
+#[test]
+#[ignore = "needs the test cluster, uv, the real package index and a model hub"]
+fn slow_a_uv_workspace_fine_tunes_a_model_on_two_pods() {
+    let mut project = Project::example("fine-tune");
+    project.env.extend(std::env::vars().filter(|(name, _)| name.starts_with("HF_HUB_")));
+    let cluster = project.on_cluster();
+    let output = cluster.run(&format!("run --set base={}", base("torch"))).ok();
+    let after = |rank: usize, start: &str| {
+        let log = output.log(&format!("train/worker-{rank}"));
+        log.iter().find_map(|line| line.strip_prefix(start)).expect(start).to_owned()
+    };
+    assert_eq!(after(1, "trainer 0.1.0, "), "process 1 of 2");
+    let loss = |when: &str| after(0, &format!("held-out loss {when}: ")).parse::<f64>().unwrap();
+    assert!(loss("after") < loss("before") / 2.0, "{} then {}", loss("before"), loss("after"));
+    assert_eq!(after(0, "sum of the weights: "), after(1, "sum of the weights: "));
+}

@@ -21,6 +21,8 @@ impl fmt::Display for StageKey {
 /// Only digests are kept, so no value reaches the disk through a key.
 pub struct Key {
     values: Vec<(String, Digest)>,
+    /// The positions in `values` of those that `fingerprint` leaves out.
+    versions: Vec<usize>,
     trees: Vec<(PathBuf, Arc<Tree>)>,
     rows: OnceLock<Vec<u8>>,
 }
@@ -28,12 +30,23 @@ pub struct Key {
 impl Key {
     pub(crate) fn new(kind: &str, revision: u32) -> Self {
         let identity = Hasher::default().field(kind).field(revision.to_le_bytes()).finish();
-        Self { values: vec![("Podwright's version".to_owned(), identity)], trees: Vec::new(), rows: OnceLock::new() }
+        Self {
+            values: vec![("Podwright's version".to_owned(), identity)],
+            versions: vec![0],
+            trees: Vec::new(),
+            rows: OnceLock::new(),
+        }
     }
 
     /// `label` is the subject of a sentence such as "the toolchain changed".
     pub fn add(&mut self, label: impl Into<String>, value: impl AsRef<[u8]>) {
         self.values.push((label.into(), Digest::of(value)));
+    }
+
+    /// Adds a part that changes with an upgrade, and not with anything that the user asked for.
+    pub fn add_version(&mut self, label: impl Into<String>, value: impl AsRef<[u8]>) {
+        self.versions.push(self.values.len());
+        self.add(label, value);
     }
 
     pub fn add_list(&mut self, label: impl Into<String>, values: impl IntoIterator<Item = impl AsRef<[u8]>>) {
@@ -51,6 +64,22 @@ impl Key {
     pub fn settings_digest(&self) -> Digest {
         let mut hasher = Hasher::default();
         self.values.iter().for_each(|(label, digest)| _ = hasher.field(label).field(digest.0));
+        hasher.finish()
+    }
+
+    /// A digest of all parts but the versions. It leaves out empty parts too, so a new setting that is unset keeps it.
+    /// Runs record it, so rewording the label of a builder's part makes a live run unrecognisable after an upgrade.
+    pub fn fingerprint(&self) -> Digest {
+        let empty = [Digest::of(""), Hasher::default().finish()];
+        let mut hasher = Hasher::default();
+        for (position, (label, digest)) in self.values.iter().enumerate() {
+            if !self.versions.contains(&position) && !empty.contains(digest) {
+                hasher.field(label).field(digest.0);
+            }
+        }
+        for (prefix, tree) in &self.trees {
+            hasher.field(prefix.as_os_str().as_encoded_bytes()).field(tree.digest().0);
+        }
         hasher.finish()
     }
 
@@ -101,5 +130,25 @@ impl Key {
             }
         }
         rows
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_upgrade_changes_the_key_and_not_its_fingerprint() {
+        let key = |revision: u32, tool: &str, command: &str| {
+            let mut key = Key::new("build", revision);
+            key.add_version("the tool's version", tool);
+            key.add("the command", command);
+            key
+        };
+        let (released, mut upgraded) = (key(1, "1.0", "make"), key(2, "2.0", "make"));
+        upgraded.add_list("a new setting", [""; 0]);
+        assert_ne!(upgraded.digest(), released.digest());
+        assert_eq!(upgraded.fingerprint(), released.fingerprint());
+        assert_ne!(key(1, "1.0", "make all").fingerprint(), released.fingerprint());
     }
 }

@@ -107,3 +107,19 @@ fn the_local_wheels_and_folders_that_uv_lock_names_are_found() {
     // With no index the library's build backend is not to be had. Its files and dependencies still ship.
     assert_eq!(project.run("run").ok().says("ships library without installing it").log("job/main-0"), ["1 2"]);
 }
+
+#[test]
+#[ignore = "needs uv and Python"]
+fn an_upgrade_that_installs_other_files_does_not_double_a_live_run() {
+    let mut project = python_project("python: {}", "tool", [Wheel::new("tool", "1")]);
+    project.write("app/main.py", "import time; time.sleep(300)");
+    let live = project.summary("run --detach").run("job");
+    Wheel::new("tool", "2").write(&project.outside("index"));
+    upgrade(&mut project, "uv", "--version");
+    let upgraded = project.summary("run --detach");
+    let rebuilt = project.summary("run --detach --rebuild --replace").run("job");
+    project.run(&format!("cancel {rebuilt}")).ok();
+    assert!(upgraded.ran().contains(&PACKAGES));
+    assert_eq!(upgraded.run("job"), live);
+    assert_ne!(rebuilt, live);
+}

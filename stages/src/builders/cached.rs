@@ -11,7 +11,7 @@ use podwright_engine::{
 use podwright_spec::Workspace;
 use serde::{Deserialize, Serialize};
 
-use super::{Built, FileRead, NIX_STORE, Part, Piece, Target, share};
+use super::{Built, Destination, FileRead, NIX_STORE, Part, Piece, Target, share};
 use crate::context::Context;
 
 const IN_REGISTRY: &str = "found in the registry";
@@ -129,6 +129,7 @@ pub(super) struct Build<B> {
 
 pub(super) struct Facts<BuilderFacts> {
     of_builder: BuilderFacts,
+    fingerprint: Digest,
     /// Set by a cache hit whose result belongs in the registry too.
     to_publish: Option<Vec<(Part, Piece)>>,
 }
@@ -198,12 +199,18 @@ impl<B: Builder> Build<B> {
         parts.into_iter().map(|(part, tree)| (part, part.piece(tree, &self.build.workspace))).collect()
     }
 
-    fn output(&self, facts: &B::Facts, parts: &[(Part, Piece)]) -> Built {
+    fn output(&self, facts: &Facts<B::Facts>, parts: &[(Part, Piece)], certainty: Certainty) -> Built {
         let pieces: Vec<Piece> = parts.iter().map(|(_, piece)| piece.clone()).collect();
-        for warning in self.builder.warnings(&self.build, facts, &pieces) {
+        for warning in self.builder.warnings(&self.build, &facts.of_builder, &pieces) {
             self.build.context.warn(warning);
         }
-        Built { pieces, search_paths: self.builder.search_paths(&self.build.workspace) }
+        let search_paths = self.builder.search_paths(&self.build.workspace);
+        // In these cases the key does not tell what the user wants to run, and only the result does.
+        if certainty == Certainty::Unkeyed || self.build.context.request.rebuild {
+            return Built { search_paths, ..Built::of_files(pieces) };
+        }
+        let Destination { dest, owner: (user, group), .. } = Destination::of(&self.build.workspace);
+        Built { pieces, search_paths, sources: vec![format!("{} at {dest} for {user}:{group}", facts.fingerprint)] }
     }
 
     /// A build that cannot be shared is still good, so a failure is only a warning.
@@ -224,7 +231,8 @@ impl<B: Builder> Stage for Build<B> {
 
     async fn observe(&self, key: &mut Key) -> Result<Self::Facts, Failure> {
         self.build.add_to_key(B::NAME, key);
-        Ok(Facts { of_builder: self.builder.observe(&self.build, key).await?, to_publish: None })
+        let of_builder = self.builder.observe(&self.build, key).await?;
+        Ok(Facts { of_builder, fingerprint: key.fingerprint(), to_publish: None })
     }
 
     async fn lookup(
@@ -246,7 +254,7 @@ impl<B: Builder> Stage for Build<B> {
             return Ok(Lookup::Miss);
         };
         let parts = self.place(product.parts);
-        let output = self.output(&facts.of_builder, &parts);
+        let output = self.output(facts, &parts, product.certainty);
         if self.is_shared(&facts.of_builder, product.certainty) {
             facts.to_publish = Some(parts);
         }
@@ -262,14 +270,13 @@ impl<B: Builder> Stage for Build<B> {
 
     async fn run(&self, key: StageKey, facts: Self::Facts) -> Result<Produced<Built, Record>, Failure> {
         let WorkspaceBuild { context, workspace, .. } = &self.build;
-        let facts = &facts.of_builder;
         let mut replaces_shared_copy = context.request.rebuild;
-        if self.looks_in_registry(facts) {
+        if self.looks_in_registry(&facts.of_builder) {
             match share::fetch(context, key).await {
                 Ok(Some(parts)) => {
                     let product = Product::new(parts, Certainty::Determined);
                     let record = Some(Record::of(&product));
-                    let output = self.output(facts, &self.place(product.parts));
+                    let output = self.output(&facts, &self.place(product.parts), product.certainty);
                     return Ok(Produced { output, record, found: Some(IN_REGISTRY.to_owned()) });
                 }
                 Ok(None) => {}
@@ -281,13 +288,13 @@ impl<B: Builder> Stage for Build<B> {
             }
         }
 
-        let product = self.builder.build(&self.build, facts).await?;
+        let product = self.builder.build(&self.build, &facts.of_builder).await?;
         let record = if product.certainty == Certainty::Unkeyed { None } else { Some(Record::of(&product)) };
         let parts = self.place(product.parts);
-        if self.is_shared(facts, product.certainty) {
+        if self.is_shared(&facts.of_builder, product.certainty) {
             self.publish(key, &parts, replaces_shared_copy).await;
         }
-        Ok(Produced::new(self.output(facts, &parts), record))
+        Ok(Produced::new(self.output(&facts, &parts, product.certainty), record))
     }
 
     async fn plan(&self, key: StageKey, facts: Self::Facts) -> Result<Planned<Built>, Failure> {

@@ -99,6 +99,16 @@ pub(crate) struct Built {
     pub pieces: Vec<Piece>,
     /// Variables such as `PATH`, each with a folder to put first in it.
     search_paths: Vec<(&'static str, String)>,
+    /// What the pieces were made from, for a run's fingerprint. A newer Podwright gives the same, even if it builds other
+    /// files from it.
+    pub sources: Vec<String>,
+}
+
+impl Built {
+    /// Files that ship as they are, and so are their own sources.
+    fn of_files(pieces: Vec<Piece>) -> Self {
+        Self { sources: pieces.iter().map(Piece::identity).collect(), pieces, search_paths: Vec::new() }
+    }
 }
 
 /// The folders for each variable, those of earlier workspaces first.

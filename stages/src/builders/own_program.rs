@@ -54,8 +54,8 @@ fn built(tree: Tree) -> Built {
     let to = Destination { workspace: "(supervisor)".to_owned(), dest: "/".to_owned(), below: "", owner: (0, 0) };
     let piece = Piece { tree: Arc::new(tree), to, are_packages: true, has_built_programs: false };
     Built {
-        pieces: vec![piece],
         search_paths: vec![("PATH", "/podwright/bin".to_owned()), ("LD_LIBRARY_PATH", "/podwright/lib".to_owned())],
+        ..Built::of_files(vec![piece])
     }
 }
 

@@ -8,7 +8,7 @@ use podwright_spec::{Backend as BackendKind, Job};
 
 use super::key;
 use super::local_files::LocalFiles;
-use crate::builders::{Built, search_paths};
+use crate::builders::Built;
 use crate::context::Context;
 use crate::image::{Patched, content_tag};
 
@@ -132,15 +132,12 @@ impl JobBuilds {
     }
 }
 
-/// A digest of the files that go on a base, and their places. It does not depend on how they are packed.
+/// A digest of a base and of what the files on it were made from. It does not depend on how they are built or packed.
 fn sources_digest(base_digest: &str, builds: &[Arc<Built>]) -> Digest {
     let mut hasher = Hasher::default();
     hasher.field(base_digest);
-    for piece in builds.iter().flat_map(|built| &built.pieces) {
-        hasher.field(piece.identity());
-    }
-    for (variable, folders) in search_paths(builds) {
-        hasher.field(variable).field(folders.join(":"));
+    for source in builds.iter().flat_map(|built| &built.sources) {
+        hasher.field(source);
     }
     hasher.finish()
 }

@@ -48,7 +48,7 @@ impl Builder for Cargo {
         key.add("`defaultFeatures`", [u8::from(self.default_features)]);
         key.add("`profile`", &self.profile);
         key.add("`static`", [u8::from(self.link_statically)]);
-        key.add("Podwright's flags for rustc", WRAPPER);
+        key.add_version("Podwright's flags for rustc", WRAPPER);
         key.add_list("Cargo's configuration", config.keyed());
         toolchain.add_to(key);
         Ok(Facts { work: sources.add_to(key), sources, has_lock, config, toolchain })

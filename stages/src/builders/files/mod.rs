@@ -58,7 +58,7 @@ impl Files {
             are_packages: false,
             has_built_programs: false,
         };
-        Built { pieces: vec![piece], search_paths: Vec::new() }
+        Built::of_files(vec![piece])
     }
 }
 

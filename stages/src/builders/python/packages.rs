@@ -44,8 +44,8 @@ impl Builder for Python {
             tokio::try_join!(uv::version(build), Interpreter::find(build, self), manifest)?;
         let indexes = Indexes::new(tool::environment(build), &manifest);
 
-        key.add("Podwright's Python builder", REVISION);
-        key.add("uv's version", uv_version);
+        key.add_version("Podwright's Python builder", REVISION);
+        key.add_version("uv's version", uv_version);
         key.add("the Python or its platform", &interpreter.description);
         key.add("`requirements`", &self.requirements);
         key.add_list("`extras`", &self.extras);

@@ -94,12 +94,13 @@ impl Projects {
     fn output(&self, facts: &Facts, record: &Record) -> Option<Built> {
         let store = &self.build.context.store;
         let (installed, generated) = (store.get_tree(record.installed)?, store.get_tree(record.generated)?);
-        let mut built = Built { pieces: Vec::new(), search_paths: Vec::new() };
+        let mut siblings = Vec::new();
         for (project, files) in facts.notes.projects.iter().zip(&facts.files) {
             if files.tree.root() != self.build.workspace.path {
-                built.pieces.push(self.piece(Arc::clone(&files.tree), &sibling_place(project)));
+                siblings.push(self.piece(Arc::clone(&files.tree), &sibling_place(project)));
             }
         }
+        let mut built = Built::of_files(siblings);
         if !generated.entries().is_empty() {
             built.pieces.push(self.piece(Arc::new(generated), Path::new("")));
         }

@@ -64,7 +64,8 @@ pub(super) async fn resolve(
 
     let Resolved { mut pylock, wanted_versions } = resolved;
     pylock.packages.retain(|package| !provided.contains(&package.name()));
-    let projects = take_projects(&mut pylock, uv, manifest)?;
+    let mut projects = take_projects(&mut pylock, uv, manifest)?;
+    projects.retain(|project| project.name.as_ref().is_none_or(|name| !provided.contains(name)));
     Ok(Resolution { pylock, notes: Notes { projects, wanted_versions, python: interpreter.version.to_string() } })
 }
 

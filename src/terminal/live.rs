@@ -7,11 +7,11 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use console::{style, truncate_str};
-use podwright_launch::{Blocker, Fault, Phase, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery, RunRecord};
+use podwright_launch::{Phase, RankState, RankStatus, RunRecord};
 use podwright_stages::Transfer;
 
+use super::phrases::{activity, duration, time_limit};
 use super::printable;
-use super::tables::duration;
 use super::wrap::wrap;
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
@@ -20,55 +20,46 @@ const FRAMES_BEFORE_SPINNER: usize = 3;
 #[derive(Default)]
 pub(super) struct Live {
     pub is_closed: bool,
-    /// Each with its start and its latest word.
-    stages: Vec<(String, Instant, String)>,
-    /// By label, with the first one's start.
-    transfers: BTreeMap<String, (Instant, Vec<Arc<Transfer>>)>,
+    stages: Vec<ActiveStage>,
+    /// By label.
+    transfers: BTreeMap<String, TransferGroup>,
     /// By job. Empty while all ranks run, which leaves the screen to their output.
     runs: BTreeMap<String, Vec<String>>,
 }
 
-/// What a rank is doing, in a few words.
-pub(super) fn activity(rank: &RankStatus) -> String {
-    match (rank.state, rank.exit_code) {
-        (RankState::Pending(Blocker::Scheduling), _) => "waiting for a node".to_owned(),
-        (RankState::Pending(Blocker::Starting), _) => "starting".to_owned(),
-        (RankState::Pending(Blocker::Pulling), _) => "pulling its image".to_owned(),
-        (RankState::Pending(_), _) => format!("waiting: {}", rank.detail),
-        (RankState::Running, _) => "running".to_owned(),
-        (RankState::Unreachable, _) => "cut off: its node is not ready".to_owned(),
-        (RankState::Succeeded, _) => "succeeded".to_owned(),
-        (RankState::Failed(Fault::Exit), Some(code)) => format!("exited with {code}"),
-        (RankState::Failed(_), _) => "ended".to_owned(),
-    }
+struct ActiveStage {
+    id: String,
+    began: Instant,
+    /// Why it runs, and later its builder's latest line.
+    last_line: String,
 }
 
-/// How long a rank is waited for, where that is not long.
-pub(super) fn time_limit(rank: &RankStatus) -> Option<String> {
-    let RankState::Pending(blocker) = rank.state else { return None };
-    (blocker.recovery() == Recovery::Unlikely).then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
+/// Transfers that are shown as one.
+struct TransferGroup {
+    began: Instant,
+    transfers: Vec<Arc<Transfer>>,
 }
 
 impl Live {
     pub(super) fn start(&mut self, id: &str, reason: &str) {
-        self.stages.push((id.to_owned(), Instant::now(), reason.to_owned()));
+        self.stages.push(ActiveStage { id: id.to_owned(), began: Instant::now(), last_line: reason.to_owned() });
     }
 
-    pub(super) fn say(&mut self, id: &str, line: &str) {
-        if let Some((.., word)) = self.stages.iter_mut().find(|(known, ..)| known == id) {
-            line.trim().clone_into(word);
+    pub(super) fn show_line(&mut self, id: &str, line: &str) {
+        if let Some(stage) = self.stages.iter_mut().find(|stage| stage.id == id) {
+            line.trim().clone_into(&mut stage.last_line);
         }
     }
 
     pub(super) fn finish(&mut self, id: &str) {
-        self.stages.retain(|(known, ..)| known != id);
+        self.stages.retain(|stage| stage.id != id);
     }
 
     pub(super) fn add_transfer(&mut self, transfer: &Arc<Transfer>) {
         self.transfers
             .entry(transfer.label.clone())
-            .or_insert_with(|| (Instant::now(), Vec::new()))
-            .1
+            .or_insert_with(|| TransferGroup { began: Instant::now(), transfers: Vec::new() })
+            .transfers
             .push(Arc::clone(transfer));
     }
 
@@ -82,32 +73,32 @@ impl Live {
             groups.entry(limit + &activity(rank)).or_default().push(rank.id.rank);
             is_settled &= matches!(rank.state, RankState::Running | RankState::Succeeded);
         }
-        let line = |(what, ranks): (String, Vec<usize>)| match ranks.len() {
-            1 => format!("  {}: {what}", run.gang().label(ranks[0])),
-            count => format!("  {} and {} more: {what}", run.gang().label(ranks[0]), count - 1),
-        };
-        let heading = format!("{} {}", if status.phase.is_stopping() { "stopping" } else { "starting" }, run.name);
-        let lines = std::iter::once(heading)
-            .chain(groups.into_iter().map(line))
-            .filter(|_| !is_settled && !status.is_finished());
-        self.runs.insert(run.plan.job.clone(), lines.collect());
+        let mut lines = Vec::new();
+        if !is_settled && !status.is_finished() {
+            lines.push(format!("{} {}", if status.phase.is_stopping() { "stopping" } else { "starting" }, run.name));
+            for (activity, ranks) in groups {
+                let others = if ranks.len() > 1 { format!(" and {} more", ranks.len() - 1) } else { String::new() };
+                lines.push(format!("  {}{others}: {activity}", run.gang().label(ranks[0])));
+            }
+        }
+        self.runs.insert(run.plan.job.clone(), lines);
         self.finish(&format!("launch:{}", run.plan.job));
     }
 
     pub(super) fn draw(&mut self, frame: usize, rows: usize, columns: usize) -> String {
         let spinner = style(SPINNER[frame % SPINNER.len()]).cyan().for_stderr();
-        let width = self.stages.iter().map(|(id, ..)| id.len()).max().unwrap_or(0);
+        let width = self.stages.iter().map(|stage| stage.id.len()).max().unwrap_or(0);
         let mut lines = Vec::new();
-        for (id, began, word) in &self.stages {
+        for ActiveStage { id, began, last_line } in &self.stages {
             lines.push(format!(
                 "{spinner} {id:width$} {:>6}  {}",
                 duration(began.elapsed()),
-                style(printable(word)).dim().for_stderr()
+                style(printable(last_line)).dim().for_stderr()
             ));
         }
         // The other holder of a transfer is the stream that makes it.
-        self.transfers.retain(|_, (_, transfers)| transfers.iter().any(|transfer| Arc::strong_count(transfer) > 1));
-        for (label, (began, transfers)) in &self.transfers {
+        self.transfers.retain(|_, group| group.transfers.iter().any(|transfer| Arc::strong_count(transfer) > 1));
+        for (label, TransferGroup { began, transfers }) in &self.transfers {
             let done: u64 = transfers.iter().map(|transfer| transfer.done.load(Ordering::Relaxed)).sum();
             let size = transfers.iter().map(|transfer| transfer.size).fold(0, u64::saturating_add);
             let rate = ByteSize((done as f64 / began.elapsed().as_secs_f64().max(0.1)) as u64);
@@ -141,7 +132,7 @@ mod tests {
         let mut live = Live::default();
         let transfer = Arc::new(Transfer { label: "push trainer".to_owned(), size: 4 << 20, done: (1 << 20).into() });
         live.start("build:loader", "first run");
-        live.say("build:loader", &"Compiling\n\x1b[2J".repeat(30));
+        live.show_line("build:loader", &"Compiling\n\x1b[2J".repeat(30));
         live.add_transfer(&transfer);
         let view = live.draw(0, 10, 80);
         assert_eq!(view.lines().map(|line| console::measure_text_width(line) < 80).collect::<Vec<_>>(), [true; 2]);

@@ -4,6 +4,7 @@ mod diagnostics;
 mod graph;
 mod live;
 mod output;
+mod phrases;
 mod rank_output;
 mod step_summary;
 mod tables;
@@ -26,8 +27,9 @@ use tokio_util::sync::CancellationToken;
 pub(crate) use self::graph::draw_graph;
 use self::live::Live;
 use self::output::{Output, Stream, WriteError};
+pub(crate) use self::phrases::counted;
 pub(crate) use self::step_summary::append_step_summary;
-pub(crate) use self::tables::{counted, run_details, run_table, stage_table};
+pub(crate) use self::tables::{run_details, run_table, stage_table};
 use crate::invocation::Fatal;
 use crate::summary::Summary;
 
@@ -87,7 +89,9 @@ impl Terminal {
     /// Takes the live view away for good.
     pub(crate) fn close(&self) {
         self.live.lock().is_closed = true;
-        self.bar.iter().for_each(ProgressBar::finish_and_clear);
+        if let Some(bar) = &self.bar {
+            bar.finish_and_clear();
+        }
     }
 
     /// For a command that is told to end, which must not wait for ever for someone to read its output.
@@ -234,13 +238,13 @@ impl Observer for Terminal {
             }
         }
         for rank in ranks.iter().filter(|rank| rank.id.attempt == status.attempt && status.phase == Phase::Launched) {
-            let what = live::activity(rank);
+            let what = phrases::activity(rank);
             let is_notable = match rank.state {
                 RankState::Pending(blocker) => !blocker.is_routine(),
                 state => state == RankState::Unreachable,
             };
             if is_notable && self.is_first_mention(format!("{} {} {what}", run.name, status.attempt)) {
-                let limit = live::time_limit(rank).map_or_else(String::new, |limit| format!(" ({limit})"));
+                let limit = phrases::time_limit(rank).map_or_else(String::new, |limit| format!(" ({limit})"));
                 self.plain_progress(&format!("{}/{} {what}{limit}", run.plan.job, run.gang().label(rank.id.rank)));
             }
         }
@@ -286,7 +290,7 @@ impl Reporter for Terminal {
 
     fn builder_said(&self, stage: &str, line: &str) {
         self.trace(format!("{stage}: {line}"));
-        self.live.lock().say(stage, line);
+        self.live.lock().show_line(stage, line);
     }
 
     fn transferring(&self, transfer: &Arc<Transfer>) {

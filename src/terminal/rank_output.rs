@@ -17,16 +17,20 @@ pub(super) fn format(prefix: &str, lines: &[u8], is_terminal: bool) -> Vec<u8> {
     for line in lines.split_inclusive(|byte| *byte == b'\n') {
         let (text, ends_line) = line.strip_suffix(b"\n").map_or((line, false), |text| (text, true));
         let mut draws: Vec<&[u8]> = text.split(|byte| *byte == b'\r').filter(|draw| !draw.is_empty()).collect();
-        draws.extend((draws.is_empty() && ends_line).then_some(&[][..]));
+        if draws.is_empty() && ends_line {
+            draws.push(b"");
+        }
         for (position, draw) in draws.iter().enumerate() {
             out.extend_from_slice(if is_terminal { CLEAR_LINE } else { b"" });
             out.extend_from_slice(prefix.as_bytes());
             out.push(b' ');
-            match is_terminal {
-                true => out.extend_from_slice(only_colours(&String::from_utf8_lossy(draw)).as_bytes()),
-                false => out.extend_from_slice(draw),
+            if is_terminal {
+                out.extend_from_slice(only_colours(&String::from_utf8_lossy(draw)).as_bytes());
+            } else {
+                out.extend_from_slice(draw);
             }
-            out.push(if is_terminal && !(ends_line && position + 1 == draws.len()) { b'\r' } else { b'\n' });
+            let is_last_draw = ends_line && position + 1 == draws.len();
+            out.push(if is_terminal && !is_last_draw { b'\r' } else { b'\n' });
         }
     }
     out
@@ -35,14 +39,11 @@ pub(super) fn format(prefix: &str, lines: &[u8], is_terminal: bool) -> Vec<u8> {
 fn only_colours(text: &str) -> String {
     let mut out = String::with_capacity(text.len());
     for (piece, is_code) in console::AnsiCodeIterator::new(text) {
-        match is_code {
-            true if piece.starts_with("\x1b[") && piece.ends_with('m') && console::colors_enabled() => {
-                out.push_str(piece)
-            }
-            true => {}
-            false => out.extend(
-                piece.chars().map(|c| if c.is_control() && c != '\t' { char::REPLACEMENT_CHARACTER } else { c }),
-            ),
+        if !is_code {
+            let harmless = |c: char| if c.is_control() && c != '\t' { char::REPLACEMENT_CHARACTER } else { c };
+            out.extend(piece.chars().map(harmless));
+        } else if piece.starts_with("\x1b[") && piece.ends_with('m') && console::colors_enabled() {
+            out.push_str(piece);
         }
     }
     if out.contains('\x1b') { out + RESET } else { out }

@@ -5,8 +5,9 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
+use super::phrases::counted;
 use super::printable;
-use super::tables::{counted, outcome_word};
+use super::tables::outcome_word;
 use crate::summary::Summary;
 
 /// Keeps users' text from being read as Markdown or HTML.
@@ -43,6 +44,8 @@ pub(crate) fn append_step_summary(path: &Path, summary: &Summary) -> std::io::Re
         }
         page += &format!("\nUploaded {}.\n", ByteSize(summary.uploaded_bytes));
     }
-    summary.error.iter().for_each(|error| page += &format!("\n<pre>{}</pre>\n", escaped(error)));
+    if let Some(error) = &summary.error {
+        page += &format!("\n<pre>{}</pre>\n", escaped(error));
+    }
     std::fs::File::options().create(true).append(true).open(path)?.write_all(page.as_bytes())
 }

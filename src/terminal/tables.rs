@@ -8,38 +8,34 @@ use console::{Style, Term, measure_text_width};
 use podwright_engine::Outcome;
 use podwright_launch::{RankState, RankStatus, RunRecord, RunState, now};
 
+use super::phrases::{activity, duration};
+use super::printable;
 use super::wrap::{width_of, wrap};
-use super::{live, printable};
 use crate::summary::{StageSummary, Summary};
-
-pub(crate) fn counted(count: usize, thing: &str) -> String {
-    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
-}
-
-pub(super) fn duration(duration: Duration) -> String {
-    match duration.as_secs() {
-        0..10 => format!("{:.2}s", duration.as_secs_f64()),
-        seconds @ 10..60 => format!("{seconds}s"),
-        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
-        seconds @ 3600..172_800 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
-        seconds => format!("{}d", seconds / 86_400),
-    }
-}
 
 /// Pads each column but the last to its widest cell. The last wraps within the terminal that shows it.
 fn columns(rows: &[Vec<String>], terminal: &Term) -> String {
-    let width = |column: usize| {
-        2 + rows.iter().filter_map(|row| row.get(column)).map(|cell| measure_text_width(cell)).max().unwrap_or(0)
-    };
-    let (widths, room): (Vec<usize>, _) =
-        ((0..rows.first().map_or(0, Vec::len)).map(width).collect(), width_of(terminal));
-    let line = |row: &Vec<String>| {
-        let (last, others) = row.split_last()?;
-        let pad = |(cell, width): (&String, &usize)| format!("{cell}{}", " ".repeat(width - measure_text_width(cell)));
-        let start: String = others.iter().zip(&widths).map(pad).collect();
-        Some(format!("{start}{}", wrap(last, measure_text_width(&start), room)).trim_end().to_owned() + "\n")
-    };
-    rows.iter().filter_map(line).collect()
+    const GAP: usize = 2;
+    let mut widths = vec![0; rows.first().map_or(0, Vec::len)];
+    for row in rows {
+        for (width, cell) in widths.iter_mut().zip(row) {
+            *width = (*width).max(measure_text_width(cell) + GAP);
+        }
+    }
+    let terminal_width = width_of(terminal);
+    let mut text = String::new();
+    for row in rows {
+        let Some((last, others)) = row.split_last() else { continue };
+        let mut line = String::new();
+        for (cell, width) in others.iter().zip(&widths) {
+            line += cell;
+            line += &" ".repeat(width - measure_text_width(cell));
+        }
+        line += &wrap(last, measure_text_width(&line), terminal_width);
+        text += line.trim_end();
+        text.push('\n');
+    }
+    text
 }
 
 pub(super) fn outcome_word(outcome: Outcome, is_plan: bool) -> &'static str {
@@ -62,18 +58,15 @@ pub(crate) fn stage_table(stages: &[StageSummary], is_plan: bool) -> String {
             Outcome::Skipped | Outcome::Undecided => Style::new().yellow(),
             Outcome::Cached => Style::new().dim(),
         };
-        let word =
-            if is_plan { style } else { style.for_stderr() }.apply_to(outcome_word(stage.result, is_plan)).to_string();
-        let time = (!is_plan).then(|| {
-            if stage.result == Outcome::Skipped {
-                String::new()
-            } else {
-                duration(Duration::from_secs_f64(stage.seconds))
-            }
-        });
-        // A failure is told in full just below.
-        let reason = if stage.result == Outcome::Failed { String::new() } else { printable(&stage.reason) };
-        [Some(word), Some(printable(&stage.id)), time, Some(reason)].into_iter().flatten().collect()
+        let style = if is_plan { style } else { style.for_stderr() };
+        let mut cells = vec![style.apply_to(outcome_word(stage.result, is_plan)).to_string(), printable(&stage.id)];
+        if !is_plan {
+            let has_run = stage.result != Outcome::Skipped;
+            cells.push(if has_run { duration(Duration::from_secs_f64(stage.seconds)) } else { String::new() });
+        }
+        // A failure is printed in full just below.
+        cells.push(if stage.result == Outcome::Failed { String::new() } else { printable(&stage.reason) });
+        cells
     };
     columns(&stages.iter().map(row).collect::<Vec<_>>(), &if is_plan { Term::stdout() } else { Term::stderr() })
 }
@@ -92,8 +85,11 @@ pub(super) fn closing(summary: &Summary) -> String {
             }
             state => format!("run {run} {state}{attempts}\n"),
         };
-        let is_filled = |folder: &&String| std::fs::read_dir(folder).is_ok_and(|mut listing| listing.next().is_some());
-        job.output.iter().filter(is_filled).for_each(|folder| text += &format!("  output: {folder}\n"));
+        if let Some(folder) = &job.output
+            && std::fs::read_dir(folder).is_ok_and(|mut listing| listing.next().is_some())
+        {
+            text += &format!("  output: {folder}\n");
+        }
     }
     text
 }
@@ -139,7 +135,7 @@ pub(crate) fn run_details(record: &RunRecord, ranks: &[RankStatus], output: Opti
         let state = match by_number.get(&number) {
             _ if blamed == Some(number) => "failed".to_owned(),
             _ if result.succeeded => "succeeded".to_owned(),
-            Some(rank) if !matches!(rank.state, RankState::Succeeded | RankState::Failed(_)) => live::activity(rank),
+            Some(rank) if !matches!(rank.state, RankState::Succeeded | RankState::Failed(_)) => activity(rank),
             _ => "stopped".to_owned(),
         };
         let exit_code = result.exit_code.map(|code| code.to_string()).unwrap_or_default();

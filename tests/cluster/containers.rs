@@ -3,7 +3,7 @@
 use crate::base;
 use crate::harness::{AWKWARD_TEXT_JOB, Project, assert_awkward_text_arrived, shell, suite_setting};
 
-fn in_containers(mut project: Project) -> Project {
+pub(crate) fn in_containers(mut project: Project) -> Project {
     // Podman's default limits on files and processes may be above what this machine lets it set.
     let configuration =
         project.write("../containers.conf", "[containers]\ndefault_ulimits = []\n").outside("containers.conf");

@@ -5,6 +5,7 @@ mod harness;
 
 mod containers;
 mod disruptions;
+mod entrypoints;
 mod failures;
 mod frameworks;
 mod gang_schedulers;

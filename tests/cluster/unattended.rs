@@ -115,3 +115,57 @@ fn a_detached_run_restarts_even_after_its_supervisor_is_deleted() {
     cluster.kubectl("wait jobs --all --for=condition=complete --timeout=120s");
     assert_all_ended(&cluster);
 }
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn of_resumes_from_several_machines_one_gets_the_folder() {
+    let script = format!("ls $PODWRIGHT_OUTPUT; [ $V = 0 ] && exit 1; echo up; {IDLE}");
+    let mut cluster = script_job(json!({}), json!({"env": {"V": "${{ params.v }}"}}), &script);
+    act_as_account(&mut cluster, &["podwright"]);
+    cluster.replace("podwright.yaml", r#""jobs""#, r#""params":{"v":0},"jobs""#);
+    let failed = cluster.run("run --json").exits(1).summary().run("job");
+    // In the second round the folder has an owner, which has ended.
+    for values in [[1, 2, 3], [4, 5, 6]] {
+        let machines = values.map(|value| (cluster.on_another_machine(), value));
+        let mut commands = machines
+            .each_ref()
+            .map(|(machine, value)| machine.spawn(&format!("run --resume {failed} --set v={value}")));
+        let has_settled = |text: String| text.contains("] up") || text.contains("is still writing");
+        eventually("each command's start or refusal", || {
+            commands.iter().all(|it| has_settled(it.printed())).then_some(())
+        });
+        let (winners, losers): (Vec<_>, Vec<_>) = commands.iter_mut().partition(|it| it.printed().contains("] up"));
+        assert_eq!(winners.len(), 1);
+        for loser in losers {
+            loser.finish().exits(2);
+        }
+        for winner in winners {
+            winner.signal("INT").finish().exits(130);
+        }
+    }
+    cluster.run("gc --all").ok().says("removed 3 finished runs");
+    eventually("the owner's removal", || (!cluster.kubectl("get configmaps -o name").contains("owner")).then_some(()));
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn replace_cancels_nothing_for_a_run_that_the_cluster_would_refuse() {
+    let cluster = script_job(json!({}), json!({"env": {"V": 1}}), &format!("echo up; {IDLE}"));
+    let mut live = cluster.spawn("run");
+    live.wait_for("] up");
+    let original = cluster.read("podwright.yaml");
+    for (old, new, complaint) in [
+        (r#""env""#, r#""pod":{"spec":{"priorityClassName":"absent"}},"env""#, "no PriorityClass"),
+        (r#""jobs""#, r#""kubernetes":{"serviceAccount":"absent"},"jobs""#, "serviceAccount"),
+    ] {
+        cluster.write("podwright.yaml", original.replace(old, new));
+        cluster.run("run --replace").exits(1).says(complaint).never_says("cancelling");
+    }
+
+    // A quota that only the live run fills is no reason to refuse.
+    cluster.kubectl("create quota one --hard=pods=1");
+    eventually("the quota's count", || cluster.objects("quota")[0].pointer("/status/used/pods").cloned());
+    let mut next = cluster.write("podwright.yaml", original.replace(r#""V":1"#, r#""V":2"#)).spawn("run --replace");
+    live.finish().exits(1).says("was cancelled");
+    next.wait_for("] up").signal("INT").finish().exits(130);
+}

@@ -136,3 +136,34 @@ fn a_record_of_version_1_opens() {
     std::fs::write(folder.join("run.json"), r#"{"version": 2}"#).unwrap();
     project.run("status old-train-0123abcd-1").exits(1).says("upgrade Podwright");
 }
+
+#[test]
+fn the_images_entrypoint_is_said_not_to_apply() {
+    let output = script_job("defaults: {entrypoint: image},", 1, "echo ran").run("run").ok();
+    output.says("the local backend does not apply `entrypoint: image`").says("] ran");
+}
+
+#[test]
+#[ignore = "slow; needs Linux"]
+fn slow_200_idle_ranks_use_little_cpu() {
+    let project = script_job("", 200, "echo $PPID >>$HOME/keepers; exec sleep 600");
+    let mut running = project.spawn("run");
+    let mut processes = crate::harness::eventually("every rank's start", || {
+        let keepers = std::fs::read_to_string(project.outside("home/keepers")).ok()?;
+        (keepers.lines().count() == 200).then(|| keepers.lines().map(str::to_owned).collect::<Vec<_>>())
+    });
+    let stat_field = |pid: &str, number: usize| -> u64 {
+        let stat = std::fs::read_to_string(format!("/proc/{pid}/stat")).unwrap();
+        stat.split(' ').nth(number - 1).unwrap().parse().unwrap()
+    };
+    let command = stat_field(&processes[0], 4);
+    processes.push(command.to_string());
+    // User and system time, in hundredths of a second.
+    let cpu_time = || processes.iter().map(|pid| stat_field(pid, 14) + stat_field(pid, 15)).sum::<u64>();
+    let before = cpu_time();
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    let percent = (cpu_time() - before) / 10;
+    running.signal("INT").finish().exits(130);
+    println!("{percent}% of a core");
+    assert!(percent < 25, "{percent}% of a core");
+}

@@ -3,10 +3,13 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod gc;
 mod images;
 mod local_failures;
 mod local_runs;
 mod objects;
+mod one_live_run;
+mod plans;
 mod unattended;
 
 use harness::Project;
@@ -26,6 +29,14 @@ const WAIT_FOR_GO: &str = "until [ -e \"$HOME/go\" ]; do sleep 0.02; done";
 
 fn go(project: &Project) {
     std::fs::write(project.outside("home/go"), "").unwrap();
+}
+
+/// The names of the runs that have not ended.
+fn live_runs(project: &Project) -> Vec<String> {
+    let status = project.summary("status").0;
+    let runs = status["runs"].as_array().unwrap().iter();
+    let live = runs.filter(|run| run["state"] == "running" || run["state"] == "pending");
+    live.map(|run| run["run"].as_str().unwrap().to_owned()).collect()
 }
 
 fn is_alive(pid: &str) -> bool {

@@ -3,7 +3,7 @@
 use podwright_registry_mock::Registry;
 use serde_json::{Value, json};
 
-use crate::harness::{Output, Project};
+use crate::harness::{Output, PROGRAM, Project, shell};
 
 fn render(top: &str, job: &str) -> Output {
     let registry = Registry::start();
@@ -74,4 +74,31 @@ fn more_shapes_than_kueue_takes_are_refused() {
 #[test]
 fn an_output_without_storage_is_refused() {
     render("", "roles: [{name: r, env: {OUT: '${{ output }}'}}]").exits(2).says("needs `storage`");
+}
+
+#[test]
+fn a_kept_entrypoint_gets_the_command_as_its_arguments() {
+    let pods = of_kind(&render("", "roles: [{name: a}, {name: b, entrypoint: image}]").ok(), "Pod");
+    let words = |rank: usize| ["command", "args"].map(|field| pods[rank]["spec"]["containers"][0][field].clone());
+    assert_eq!([words(0), words(1)], [[json!(["x"]), Value::Null], [Value::Null, json!(["x"])]]);
+}
+
+/// All the objects together would take many times the limit, so any output at all shows that they are streamed.
+#[test]
+fn the_objects_of_100_000_ranks_are_printed_as_they_are_made() {
+    let registry = Registry::start();
+    let job = "{roles: [{name: r, replicas: 10000, image: scratch, command: [x]}]}";
+    let jobs: Vec<String> = (0..10).map(|number| format!("j{number}: {job}")).collect();
+    let project = Project::new(&format!("{{version: 1, name: w, jobs: {{{}}}}}", jobs.join(", ")));
+    for flags in ["", "--json"] {
+        let line = format!("\"$0\" render {flags} --registry {}/images", registry.host());
+        let script = format!("ulimit -d 1000000 && {line} | grep -m1 PODWRIGHT_RANK");
+        assert!(shell(project.tool("sh").args(["-c", &script, PROGRAM])).contains("PODWRIGHT_RANK"));
+    }
+}
+
+#[test]
+fn a_tensorflow_cluster_that_no_variable_can_hold_is_refused() {
+    let job = "framework: tensorflow, roles: [{name: worker, replicas: 5000}]";
+    render("", job).exits(2).says("the TF_CONFIG of job j is longer than");
 }

@@ -1,6 +1,6 @@
 //! Local runs that outlive, or are shared between, commands.
 
-use crate::harness::{Project, eventually};
+use crate::harness::{Project, eventually, shell};
 use crate::{WAIT_FOR_GO, go, script_job};
 
 fn waiting(then: &str) -> Project {
@@ -104,8 +104,35 @@ fn gc_removes_read_only_folders_and_leaves_the_cluster_alone_beside_a_workflow_w
     project.summary("run");
     project.run("gc --all").ok().says("removed 1 finished run");
     project
-        .replace("podwright.yaml", "name: test", "nmae: test")
+        .replace("podwright.yaml", "name: test\n", "")
         .run("gc --all --backend kubernetes")
         .exits(2)
-        .says("did you mean");
+        .says("`name`")
+        .never_says("from the cache");
+}
+
+#[test]
+fn restarts_keep_the_variables_and_gpus_of_the_launch_whoever_supervises() {
+    let script = format!(
+        "echo $PODWRIGHT_RANK $CUDA_VISIBLE_DEVICES $TOKEN >>$HOME/seen; echo up; {WAIT_FOR_GO}
+        until [ $(wc -l <$HOME/seen) -ge $((2 * PODWRIGHT_ATTEMPT)) ]; do sleep 0.02; done; [ $PODWRIGHT_ATTEMPT = 4 ]"
+    );
+    for is_detached in [true, false] {
+        let mut project = script_job("restarts: 3, defaults: {resources: {gpu: 1}},", 2, &script);
+        project.set("CUDA_VISIBLE_DEVICES", "6,7").set("TOKEN", "launchers-secret");
+        if is_detached {
+            project.summary("run --detach");
+        } else {
+            project.spawn("run").wait_for("rank-0] up").wait_for("rank-1] up").signal("KILL").finish();
+        }
+        let mut attached = project.set("CUDA_VISIBLE_DEVICES", "0,1").set("TOKEN", "watchers").spawn("run");
+        attached.wait_for("attaching to");
+        go(&project);
+        attached.finish().ok().never_says("this shell's variables");
+
+        let seen = shell(project.tool("sort").arg("-u").arg(project.outside("home/seen")));
+        assert_eq!(seen, "0 6 launchers-secret\n1 7 launchers-secret");
+        let grep = project.tool("grep").args(["-r", "launchers-secret"]).arg(project.state()).status().unwrap();
+        assert_eq!(grep.code(), Some(1));
+    }
 }

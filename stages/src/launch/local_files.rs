@@ -81,6 +81,11 @@ impl<'a> LocalFiles<'a> {
     }
 }
 
+/// Whether the piece is read from the user's own folder, and so may be edited at any time.
+pub(super) fn is_source(piece: &Piece) -> bool {
+    !piece.are_packages && !piece.has_built_programs
+}
+
 /// Packages are shared only if nothing else puts files in their folder.
 fn can_be_shared(packages: &PlacedPiece, all: &[PlacedPiece]) -> bool {
     let adds_to_the_folder = |other: &PlacedPiece| {
@@ -107,7 +112,14 @@ impl StoredTree {
     }
 
     /// Makes the folder hold exactly this tree. Files that are already right are left alone.
-    pub(super) fn write(&self, store: &Store, folder: &Path) -> Result<(), Failure> {
+    pub(super) fn write(mut self, store: &Store, folder: &Path) -> Result<(), Failure> {
+        for PlacedPiece { piece, .. } in &mut self.pieces {
+            if is_source(piece)
+                && let Some(snapshot) = store.get_tree(piece.tree.digest())
+            {
+                piece.tree = Arc::new(snapshot);
+            }
+        }
         let placements: Vec<Placement> = self.pieces.iter().map(|placed| Placement::plain(&placed.piece.to)).collect();
         refuse_conflicts(&self.pieces.iter().map(|placed| &placed.piece).zip(&placements).collect::<Vec<_>>())?;
         let mut layout = Layout::default();

@@ -9,6 +9,7 @@ mod load;
 mod local_files;
 mod plan;
 mod render;
+mod snapshot;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -25,8 +26,12 @@ pub(crate) use self::git::{GitAnswer, ask_git, no_git};
 pub(crate) use self::job_builds::{JobBuilds, RankImage, ShapeBuild};
 pub(crate) use self::plan::{Delivered, Plan, SupervisorSource};
 pub(crate) use self::render::render;
+pub(crate) use self::snapshot::Snapshot;
 use crate::explain::Explain;
 use crate::request::Launching;
+
+/// The kind of the stages that prepare a launch. Users see them as part of it.
+pub(crate) const PLAN_KIND: &str = "plan";
 
 /// The runs that have not succeeded, by job. A stage that fails has no output to hand them over in.
 pub(crate) type FailedRuns = Mutex<HashMap<String, RunRecord>>;

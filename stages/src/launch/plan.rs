@@ -98,7 +98,7 @@ impl Stage for Plan {
     type Facts = ();
     type Record = ();
     type Output = JobPlan;
-    const KIND: &'static str = "plan";
+    const KIND: &'static str = super::PLAN_KIND;
     const REVISION: u32 = 1;
 
     async fn observe(&self, key: &mut Key) -> Result<(), Failure> {

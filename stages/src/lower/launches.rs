@@ -3,14 +3,16 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use podwright_engine::{Failure, Graph, Handle, Outcome, Report, Stage};
+use podwright_engine::{Failure, Graph, Handle, Outcome, Report, StageIndex};
 use podwright_launch::{FolderHold, LaunchOptions, RunRecord, StateFolder, capabilities};
 use podwright_spec::Job;
 
 use super::images::ImageStages;
 use crate::context::Context;
 use crate::explain::Explain;
-use crate::launch::{Delivered, FailedRuns, JobBuilds, Launch, Plan, SupervisorSource, ask_git, no_git};
+use crate::launch::{
+    Delivered, FailedRuns, JobBuilds, Launch, PLAN_KIND, Plan, ShapeBuild, Snapshot, SupervisorSource, ask_git, no_git,
+};
 use crate::request::Launching;
 
 /// Until this is dropped, `gc` leaves alone the files and the finished runs that jobs to come will need.
@@ -61,6 +63,7 @@ impl LaunchStages {
             if let Some(SupervisorSource::OwnProgram(image)) = &supervisor {
                 built.push(image.last_stage());
             }
+            built.extend(add_snapshots(context, graph, builds));
             let plan = Plan {
                 context: Arc::clone(context),
                 backend: launching.kind,
@@ -100,18 +103,36 @@ impl LaunchStages {
     }
 }
 
-/// To users, making a job's plan is part of launching it. Each plan's report comes just before its launch's.
+/// Only for a local job that needs another, and whose files wait for a second build.
+fn add_snapshots(context: &Context, graph: &mut Graph, job_builds: &JobBuilds) -> Vec<StageIndex> {
+    let mut snapshots = Vec::new();
+    let mut covered = Vec::new();
+    for shape in &job_builds.shapes {
+        let ShapeBuild::Files { builds, .. } = shape else { continue };
+        for build in builds {
+            if !job_builds.job.needs.is_empty() && builds.len() > 1 && !covered.contains(&build.index()) {
+                covered.push(build.index());
+                let id = format!("launch:{} (snapshot {})", job_builds.job.name, covered.len());
+                let stage = Snapshot { store: context.store.clone(), build: build.clone(), id: id.clone() };
+                snapshots.push(graph.add(id, [build.index()], stage));
+            }
+        }
+    }
+    snapshots.iter().map(Handle::index).collect()
+}
+
+/// To users, preparing a launch is part of it. The reports of the stages that do so come just before the launch's.
 pub(super) fn merge_plan_reports(reports: Vec<Report>) -> Vec<Report> {
     let mut merged: Vec<Report> = Vec::new();
     let mut new_positions = Vec::new();
-    let mut last_plan: Option<Report> = None;
+    let mut preparations: Vec<Report> = Vec::new();
     for mut report in reports {
         new_positions.push(merged.len());
-        if report.kind == Plan::KIND {
-            last_plan = Some(report);
+        if report.kind == PLAN_KIND {
+            preparations.push(report);
             continue;
         }
-        if let Some(plan) = last_plan.take() {
+        for plan in preparations.drain(..) {
             report.after.extend(plan.after);
             report.elapsed += plan.elapsed;
             if plan.outcome == Outcome::Failed {
@@ -125,6 +146,7 @@ pub(super) fn merge_plan_reports(reports: Vec<Report>) -> Vec<Report> {
     for (position, report) in merged.iter_mut().enumerate() {
         report.after = report.after.iter().map(|old| new_positions[*old]).filter(|new| *new != position).collect();
         report.after.sort_unstable();
+        report.after.dedup();
     }
     merged
 }

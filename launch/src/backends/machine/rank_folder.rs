@@ -159,3 +159,16 @@ pub(super) fn kill_processes(file: &str, test: impl Fn(&[u8]) -> bool) {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_idle_gang_polls_at_most_250_times_a_second_up_to_200_ranks() {
+        for ranks in 1..=200 {
+            assert!(ranks as f64 / poll_interval(ranks).as_secs_f64() <= 250.5, "{ranks} ranks");
+        }
+        assert!(poll_interval(10_000) < Duration::from_secs(1));
+    }
+}

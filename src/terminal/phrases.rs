@@ -1,0 +1,40 @@
+//! Short phrases that the live view, the tables and plain progress share.
+
+use std::time::Duration;
+
+use podwright_launch::{Blocker, Fault, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery};
+
+pub(crate) fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
+}
+
+pub(super) fn duration(duration: Duration) -> String {
+    match duration.as_secs() {
+        0..10 => format!("{:.2}s", duration.as_secs_f64()),
+        seconds @ 10..60 => format!("{seconds}s"),
+        seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
+        seconds @ 3600..172_800 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+/// What a rank is doing, in a few words.
+pub(super) fn activity(rank: &RankStatus) -> String {
+    match (rank.state, rank.exit_code) {
+        (RankState::Pending(Blocker::Scheduling), _) => "waiting for a node".to_owned(),
+        (RankState::Pending(Blocker::Starting), _) => "starting".to_owned(),
+        (RankState::Pending(Blocker::Pulling), _) => "pulling its image".to_owned(),
+        (RankState::Pending(_), _) => format!("waiting: {}", rank.detail),
+        (RankState::Running, _) => "running".to_owned(),
+        (RankState::Unreachable, _) => "cut off: its node is not ready".to_owned(),
+        (RankState::Succeeded, _) => "succeeded".to_owned(),
+        (RankState::Failed(Fault::Exit), Some(code)) => format!("exited with {code}"),
+        (RankState::Failed(_), _) => "ended".to_owned(),
+    }
+}
+
+/// How long a rank is waited for, where that is not long.
+pub(super) fn time_limit(rank: &RankStatus) -> Option<String> {
+    let RankState::Pending(blocker) = rank.state else { return None };
+    (blocker.recovery() == Recovery::Unlikely).then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
+}

@@ -15,7 +15,8 @@ impl Digest {
     }
 
     pub fn of_reader(reader: &mut impl io::Read) -> io::Result<Self> {
-        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; 1 << 17]);
+        let mut hasher = Sha256::new();
+        let mut buffer = vec![0; 1 << 17];
         loop {
             match reader.read(&mut buffer)? {
                 0 => return Ok(Self(hasher.finalize().into())),

@@ -13,6 +13,7 @@ pub struct Failure {
 }
 
 impl Failure {
+    /// An empty hint is no hint.
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { message: message.into(), hint: Some(hint.into()).filter(|hint| !hint.is_empty()), is_misuse: false }
     }
@@ -25,16 +26,16 @@ impl Failure {
         Self::new(format!("internal error: {cause}"), "this is a bug in Podwright; please report it")
     }
 
-    pub(crate) fn io(action: &str, path: &Path, error: io::Error) -> Self {
-        // A reader that knows better has already named its file.
+    /// A file of a snapshot cannot be read.
+    pub(crate) fn unreadable(path: &Path, error: io::Error) -> Self {
+        Self::io("read", path, error, "make it readable, or leave it out with `exclude`")
+    }
+
+    fn io(action: &str, path: &Path, error: io::Error, hint: &str) -> Self {
+        // A reader may have wrapped a failure of its own, which names the right file.
         error.downcast::<Self>().unwrap_or_else(|error| {
-            let hint = match error.kind() {
-                io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
-                    "free some space; `podwright gc` trims the cache"
-                }
-                _ if action == "read" => "make it readable, or leave it out with `exclude`",
-                _ => "check the folder's permissions; --cache-dir moves the cache",
-            };
+            let is_full = matches!(error.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded);
+            let hint = if is_full { "free some space; `podwright gc` trims the cache" } else { hint };
             Self::new(format!("cannot {action} {}: {error}", path.display()), hint)
         })
     }
@@ -42,16 +43,18 @@ impl Failure {
 
 /// Names the file in an I/O error.
 pub trait At<T> {
+    /// `action` completes "cannot ... PATH".
     fn at(self, action: &str, path: &Path) -> Result<T, Failure>;
 }
 
 impl<T> At<T> for io::Result<T> {
     fn at(self, action: &str, path: &Path) -> Result<T, Failure> {
-        self.map_err(|error| Failure::io(action, path, error))
+        let hint = "check the path and its permissions; if it is in the cache, --cache-dir chooses another place";
+        self.map_err(|error| Failure::io(action, path, error, hint))
     }
 }
 
-/// Runs work that blocks away from the threads that drive stages.
+/// Runs blocking work on a thread of its own, so that other stages go on.
 pub async fn blocking<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {

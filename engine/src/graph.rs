@@ -1,17 +1,15 @@
 //! The stages and the order among them.
 
-use std::any::Any;
+use std::marker::PhantomData;
 use std::sync::{Arc, OnceLock};
 
 use futures::future::BoxFuture;
 use petgraph::algo::{kosaraju_scc, toposort};
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use crate::execute::{Settled, Shared, settle};
 use crate::failure::Failure;
+use crate::runner::{AnyOutput, FinishedStage, Runner};
 use crate::stage::Stage;
-
-pub(crate) type AnyOutput = Arc<dyn Any + Send + Sync>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StageIndex(pub(crate) NodeIndex);
@@ -20,12 +18,12 @@ pub struct StageIndex(pub(crate) NodeIndex);
 pub struct Handle<Output> {
     index: StageIndex,
     output: Arc<OnceLock<AnyOutput>>,
-    kind: std::marker::PhantomData<fn() -> Output>,
+    output_type: PhantomData<fn() -> Output>,
 }
 
 impl<Output> Clone for Handle<Output> {
     fn clone(&self) -> Self {
-        Self { index: self.index, output: Arc::clone(&self.output), kind: self.kind }
+        Self { index: self.index, output: Arc::clone(&self.output), output_type: PhantomData }
     }
 }
 
@@ -34,14 +32,15 @@ impl<Output: Send + Sync + 'static> Handle<Output> {
         self.index
     }
 
-    /// Fails unless the stage has succeeded, which it has for any stage that comes after it.
+    /// Fails unless the stage has succeeded. A stage that comes after it can count on that.
     pub fn get(&self) -> Result<Arc<Output>, Failure> {
         let output = self.output.get().and_then(|output| Arc::clone(output).downcast().ok());
         output.ok_or_else(|| Failure::internal("a stage's output was read before it was made"))
     }
 }
 
-pub(crate) type Start = Box<dyn FnOnce(Arc<Shared>, String) -> BoxFuture<'static, Settled> + Send>;
+/// Starts a stage, whatever its type, under the given id.
+pub(crate) type Start = Box<dyn FnOnce(Arc<Runner>, String) -> BoxFuture<'static, FinishedStage> + Send>;
 
 pub(crate) struct Node {
     pub id: String,
@@ -64,15 +63,17 @@ impl Graph {
         stage: S,
     ) -> Handle<S::Output> {
         let output = Arc::default();
-        let start: Start = Box::new(|shared, id| Box::pin(settle(stage, shared, id)));
+        let start: Start = Box::new(|runner, id| Box::pin(runner.run(stage, id)));
         let index = StageIndex(self.nodes.add_node(Node {
             id,
             kind: S::KIND,
             start: Some(start),
             output: Arc::clone(&output),
         }));
-        after.into_iter().for_each(|before| self.order(before, index));
-        Handle { index, output, kind: std::marker::PhantomData }
+        for before in after {
+            self.order(before, index);
+        }
+        Handle { index, output, output_type: PhantomData }
     }
 
     pub fn order(&mut self, before: StageIndex, after: StageIndex) {

@@ -1,4 +1,4 @@
-//! Remembers each stage's last key, to say what has changed since. It explains and never decides, so losing it is safe.
+//! Remembers each stage's last key, to say what has changed since. No cache hit depends on it, so losing it is safe.
 
 use std::collections::HashMap;
 
@@ -9,96 +9,134 @@ use crate::digest::{Digest, Hasher};
 use crate::key::{Key, ROW_DIGITS, StageKey};
 use crate::store::Store;
 
+/// How many changes a reason names.
+const MOST_NAMED: usize = 3;
+
 pub(crate) struct History {
     store: Store,
     scope: String,
-    last: HashMap<String, Digest>,
-    /// Each gives its stage's id and key, once the key's rows are stored.
+    /// By stage id.
+    last_keys: HashMap<String, Digest>,
+    /// Each stores one key's rows, and on success returns its stage's id and the key's digest.
     writes: Mutex<JoinSet<Option<(String, Digest)>>>,
+}
+
+/// The name of the record that holds the rows of a stage's last key.
+fn rows_record(scope: &str, id: &str) -> Digest {
+    Hasher::default().field("history").field(scope).field(id).finish()
+}
+
+/// The name of the record that holds `last_keys`. No stage has an empty id.
+fn keys_record(scope: &str) -> Digest {
+    rows_record(scope, "")
 }
 
 impl History {
     pub(crate) fn open(store: &Store, scope: &str) -> Self {
-        let last = store.get(Self::name(scope, "")).unwrap_or_default();
-        Self { store: store.clone(), scope: scope.to_owned(), last, writes: Mutex::default() }
-    }
-
-    fn name(scope: &str, id: &str) -> Digest {
-        Hasher::default().field("history").field(scope).field(id).finish()
+        let last_keys = store.get(keys_record(scope)).unwrap_or_default();
+        Self { store: store.clone(), scope: scope.to_owned(), last_keys, writes: Mutex::default() }
     }
 
     /// Why a stage with no usable result must run.
     pub(crate) fn explain(&self, id: &str, key: &Key, digest: StageKey) -> String {
-        if self.last.get(id) == Some(&digest.0) {
+        if self.last_keys.get(id) == Some(&digest.0) {
             return "its last result is no longer in the cache".to_owned();
         }
-        match self.store.get_bytes(Self::name(&self.scope, id)) {
+        match self.store.get_bytes(rows_record(&self.scope, id)) {
             Some(before) => difference(&before, key.rows()),
             None => "first run".to_owned(),
         }
     }
 
-    /// Later stages do not wait for the write.
-    pub(crate) fn note(&self, id: String, key: Key, digest: StageKey) {
-        if self.last.get(&id) != Some(&digest.0) {
-            let (store, name) = (self.store.clone(), Self::name(&self.scope, &id));
-            self.writes.lock().spawn(async move { store.put_bytes(name, key.rows()).ok().map(|()| (id, digest.0)) });
+    /// Writes in the background, so that later stages do not wait.
+    pub(crate) fn remember(&self, id: String, key: Key, digest: StageKey) {
+        if self.last_keys.get(&id) == Some(&digest.0) {
+            return;
         }
+        let (store, name) = (self.store.clone(), rows_record(&self.scope, &id));
+        self.writes.lock().spawn(async move {
+            store.put_bytes(name, key.rows()).ok()?;
+            Some((id, digest.0))
+        });
     }
 
     pub(crate) async fn save(&self) {
         let writes = std::mem::take(&mut *self.writes.lock());
         let changed: Vec<(String, Digest)> = writes.join_all().await.into_iter().flatten().collect();
         if !changed.is_empty() {
-            let mut last = self.last.clone();
-            last.extend(changed);
-            _ = self.store.put(Self::name(&self.scope, ""), &last);
+            let mut keys = self.last_keys.clone();
+            keys.extend(changed);
+            _ = self.store.put(keys_record(&self.scope), &keys);
         }
     }
 }
 
-/// How many bytes two lists have alike at their start, and then at their end, to within a chunk.
-fn alike(before: &[u8], now: &[u8]) -> (usize, usize) {
-    const CHUNK: usize = 64;
-    let count = |pairs: &mut dyn Iterator<Item = (&[u8], &[u8])>| pairs.take_while(|(a, b)| a == b).count() * CHUNK;
-    let start = count(&mut before.chunks_exact(CHUNK).zip(now.chunks_exact(CHUNK)));
-    (start, count(&mut before[start..].rchunks_exact(CHUNK).zip(now[start..].rchunks_exact(CHUNK))))
+/// One part of a key. `Key::rows` describes the stored form.
+struct Row<'a> {
+    label: &'a [u8],
+    digest: &'a [u8],
 }
 
-/// The labels and digits of the rows between those that both lists begin and end with, which are most.
-fn differing(own: &[u8], (start, same_end): (usize, usize)) -> Vec<(String, &[u8])> {
-    let row_start = own[..start].iter().rposition(|byte| *byte == 0).map_or(0, |end| end + 1);
-    let end = own.len() - same_end;
-    let row_end = own[end..].iter().position(|byte| *byte == 0).map_or(own.len(), |rest| end + rest);
-    let rows = own[row_start..row_end].split(|byte| *byte == 0).filter_map(|row| row.split_at_checked(ROW_DIGITS));
-    rows.map(|(digits, label)| (String::from_utf8_lossy(label).into_owned(), digits)).collect()
+/// How many bytes two keys' rows have in common at each end. After an edit that is nearly all of them, and comparing
+/// bytes is much faster than parsing rows.
+#[derive(Clone, Copy)]
+struct CommonEnds {
+    start: usize,
+    end: usize,
 }
 
+impl CommonEnds {
+    fn of(before: &[u8], now: &[u8]) -> Self {
+        const CHUNK: usize = 64;
+        let forward = before.chunks_exact(CHUNK).zip(now.chunks_exact(CHUNK));
+        let start = forward.take_while(|(a, b)| a == b).count() * CHUNK;
+        let backward = before[start..].rchunks_exact(CHUNK).zip(now[start..].rchunks_exact(CHUNK));
+        Self { start, end: backward.take_while(|(a, b)| a == b).count() * CHUNK }
+    }
+
+    /// The rows that do not lie wholly in a common end.
+    fn rows_between(self, rows: &[u8]) -> Vec<Row<'_>> {
+        let is_separator = |byte: &u8| *byte == 0;
+        let first = rows[..self.start].iter().rposition(is_separator).map_or(0, |separator| separator + 1);
+        let common_from = rows.len() - self.end;
+        let last = rows[common_from..].iter().position(is_separator).map_or(rows.len(), |rest| common_from + rest);
+        let parts = rows[first..last].split(is_separator).filter_map(|row| row.split_at_checked(ROW_DIGITS));
+        parts.map(|(digest, label)| Row { label, digest }).collect()
+    }
+}
+
+struct Change<'a> {
+    label: &'a [u8],
+    verb: &'static str,
+}
+
+/// Says how two keys' rows differ.
 fn difference(before: &[u8], now: &[u8]) -> String {
-    const SHOWN: usize = 3;
-    let alike = alike(before, now);
-    let (before, now) = (&differing(before, alike), &differing(now, alike));
-    let mut old: HashMap<&str, &[u8]> = before.iter().map(|(label, digest)| (label.as_str(), *digest)).collect();
+    let common = CommonEnds::of(before, now);
+    let (before, now) = (common.rows_between(before), common.rows_between(now));
+    let mut unmatched: HashMap<&[u8], &[u8]> = before.iter().map(|row| (row.label, row.digest)).collect();
     let mut changes = Vec::new();
-    for (label, digest) in now {
-        match old.remove(label.as_str()) {
-            Some(known) if known == *digest => {}
-            Some(_) => changes.push((label, "changed")),
-            None => changes.push((label, "added")),
+    for Row { label, digest } in now {
+        match unmatched.remove(label) {
+            Some(old_digest) if old_digest == digest => {}
+            Some(_) => changes.push(Change { label, verb: "changed" }),
+            None => changes.push(Change { label, verb: "added" }),
         }
     }
-    changes.extend(
-        before.iter().filter(|(label, _)| old.contains_key(label.as_str())).map(|(label, _)| (label, "removed")),
-    );
-    // A folder is worth naming only where no file says more.
-    if changes.iter().any(|(label, _)| !label.ends_with('/')) {
-        changes.retain(|(label, _)| !label.ends_with('/'));
+    for row in before.iter().filter(|row| unmatched.contains_key(row.label)) {
+        changes.push(Change { label: row.label, verb: "removed" });
     }
-    let shown: Vec<String> = changes.iter().take(SHOWN).map(|(label, verb)| format!("{label} {verb}")).collect();
+    // Folders are named only if nothing else has changed.
+    let is_folder = |change: &Change| change.label.ends_with(b"/");
+    if !changes.iter().all(is_folder) {
+        changes.retain(|change| !is_folder(change));
+    }
+    let describe = |change: &Change| format!("{} {}", String::from_utf8_lossy(change.label), change.verb);
+    let named = changes.iter().take(MOST_NAMED).map(describe).collect::<Vec<_>>().join(", ");
     match changes.len() {
         0 => "its inputs changed".to_owned(),
-        1..=SHOWN => shown.join(", "),
-        all => format!("{} and {} more", shown.join(", "), all - SHOWN),
+        1..=MOST_NAMED => named,
+        count => format!("{named} and {} more", count - MOST_NAMED),
     }
 }
 

@@ -1,12 +1,13 @@
-//! A stage's key: labelled parts, from which come both its digest and the answer to "why did this run".
+//! A stage's key: a list of labelled parts. They give its digest, and also the reason why the stage runs.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use crate::digest::{Digest, Hasher};
-use crate::snapshot::{EntryKind, Tree};
+use crate::snapshot::{Entry, EntryKind, Tree};
 
+/// How many hex digits of a part's digest its row has.
 pub(crate) const ROW_DIGITS: usize = 16;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,7 +52,9 @@ impl Key {
 
     pub fn add_list(&mut self, label: impl Into<String>, values: impl IntoIterator<Item = impl AsRef<[u8]>>) {
         let mut hasher = Hasher::default();
-        values.into_iter().for_each(|value| _ = hasher.field(value));
+        for value in values {
+            hasher.field(value);
+        }
         self.values.push((label.into(), hasher.finish()));
     }
 
@@ -63,7 +66,9 @@ impl Key {
     /// A digest of the parts so far that are not files.
     pub fn settings_digest(&self) -> Digest {
         let mut hasher = Hasher::default();
-        self.values.iter().for_each(|(label, digest)| _ = hasher.field(label).field(digest.0));
+        for (label, digest) in &self.values {
+            hasher.field(label).field(digest.0);
+        }
         hasher.finish()
     }
 
@@ -98,38 +103,41 @@ impl Key {
     }
 
     fn write_rows(&self) -> Vec<u8> {
-        const USUAL_ROW: usize = 96;
-        let entries: usize = self.trees.iter().map(|(_, tree)| tree.entries().len()).sum();
-        let mut rows = Vec::with_capacity(entries * USUAL_ROW);
-        let mut add = |digest: u64, label: &[&[u8]]| {
-            let mut digits = [0; ROW_DIGITS];
-            _ = hex::encode_to_slice(digest.to_be_bytes(), &mut digits);
-            rows.extend_from_slice(&digits);
-            label.iter().for_each(|bytes| rows.extend_from_slice(bytes));
-            rows.push(0);
-        };
-        self.values.iter().for_each(|(label, digest)| add(digest.prefix(), &[label.as_bytes()]));
+        const USUAL_ROW_SIZE: usize = 96;
+        let entry_count: usize = self.trees.iter().map(|(_, tree)| tree.entries().len()).sum();
+        let mut rows = Vec::with_capacity(entry_count * USUAL_ROW_SIZE);
+        for (label, digest) in &self.values {
+            push_row(&mut rows, digest.prefix(), &[label.as_bytes()]);
+        }
         for (prefix, tree) in &self.trees {
+            // This adds a slash, unless the prefix is empty.
             let prefix = prefix.join("");
             for entry in tree.entries() {
-                let (digest, suffix) = match &entry.kind {
-                    EntryKind::Folder => (0, "/"),
-                    EntryKind::Link(target) => (Digest::of(target.as_os_str().as_encoded_bytes()).prefix(), ""),
-                    EntryKind::File { executable, .. } => {
-                        (entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable), "")
-                    }
-                };
-                add(
-                    digest,
-                    &[
-                        prefix.as_os_str().as_encoded_bytes(),
-                        entry.path.as_os_str().as_encoded_bytes(),
-                        suffix.as_bytes(),
-                    ],
-                );
+                let slash: &[u8] = if entry.is_folder() { b"/" } else { b"" };
+                let label = [prefix.as_os_str().as_encoded_bytes(), entry.path.as_os_str().as_encoded_bytes(), slash];
+                push_row(&mut rows, short_digest(entry), &label);
             }
         }
         rows
+    }
+}
+
+fn push_row(rows: &mut Vec<u8>, digest: u64, label_parts: &[&[u8]]) {
+    let mut digits = [0; ROW_DIGITS];
+    _ = hex::encode_to_slice(digest.to_be_bytes(), &mut digits);
+    rows.extend_from_slice(&digits);
+    for part in label_parts {
+        rows.extend_from_slice(part);
+    }
+    rows.push(0);
+}
+
+/// Enough to tell that an entry has changed.
+fn short_digest(entry: &Entry) -> u64 {
+    match &entry.kind {
+        EntryKind::Folder => 0,
+        EntryKind::Link(target) => Digest::of(target.as_os_str().as_encoded_bytes()).prefix(),
+        EntryKind::File { executable, .. } => entry.digest().map_or(0, Digest::prefix) ^ u64::from(*executable),
     }
 }
 

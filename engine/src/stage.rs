@@ -1,4 +1,4 @@
-//! What a stage is. It looks at the world in one step and works in another; only the engine hashes, locks and commits.
+//! What a stage is. It reads its inputs in one step and works in another; the engine locks it and stores its record.
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -13,11 +13,12 @@ pub trait Stage: Send + Sync + 'static {
     type Record: Serialize + DeserializeOwned + Send;
     type Output: Send + Sync + 'static;
 
+    /// As the summary shows it, such as `build`.
     const KIND: &'static str;
     /// Raised whenever the same inputs would give another output.
     const REVISION: u32;
-    /// The stage mostly waits, guards itself against running twice, and ends by itself when the execution is
-    /// cancelled. It takes no slot and no lock.
+    /// True for a stage that mostly waits, such as a launch. It does not count against the parallelism, and the engine
+    /// takes no lock for it. So it must prevent a second run itself, and end by itself when the execution is cancelled.
     const WAITS: bool = false;
 
     /// Work with effects that cannot wait for the key, such as uploading new files while they are first hashed.
@@ -73,7 +74,7 @@ pub enum Lookup<Output> {
 
 pub struct Produced<Output, Record> {
     pub output: Output,
-    /// `None` leaves no trace, so that the stage runs again.
+    /// With `None` nothing is stored, so the stage runs again next time.
     pub record: Option<Record>,
     /// Where the result was found, if no work was needed after all.
     pub found: Option<String>,
@@ -86,6 +87,8 @@ impl<Output, Record> Produced<Output, Record> {
 }
 
 pub struct Planned<Output> {
+    /// With `None`, the stages that come after are undecided.
     pub output: Option<Output>,
+    /// As in `Produced`.
     pub found: Option<String>,
 }

@@ -16,6 +16,7 @@ use tokio_util::sync::CancellationToken;
 #[derive(Default)]
 struct Counts {
     runs: AtomicUsize,
+    prepares: AtomicUsize,
     after_hits: AtomicUsize,
     running: AtomicUsize,
     most_running: AtomicUsize,
@@ -38,6 +39,11 @@ impl Stage for Step {
     type Output = String;
     const KIND: &'static str = "step";
     const REVISION: u32 = 1;
+
+    async fn prepare(&mut self) -> Result<(), Failure> {
+        self.counts.prepares.fetch_add(1, SeqCst);
+        Ok(())
+    }
 
     async fn observe(&self, key: &mut Key) -> Result<String, Failure> {
         let inputs: Vec<String> =
@@ -251,6 +257,15 @@ async fn the_step_after_a_hit_follows_neither_a_miss_nor_a_plan() {
     assert_eq!(bench.counts.after_hits.load(SeqCst), 0);
     bench.run(&steps).await;
     assert_eq!(bench.counts.after_hits.load(SeqCst), 1);
+}
+
+#[tokio::test]
+async fn a_plan_prepares_nothing() {
+    let (bench, steps) = (Bench::new(), [("a", &[][..])]);
+    bench.execute(Store::read_only(bench.folder.path()), bench.graph(&steps).0).await.unwrap();
+    assert_eq!(bench.counts.prepares.load(SeqCst), 0);
+    bench.run(&steps).await;
+    assert_eq!(bench.counts.prepares.load(SeqCst), 1);
 }
 
 /// If this changes, every cache and every shared build is lost.

@@ -33,7 +33,7 @@ impl Entry {
         // If a pipe has taken the file's place, a plain open would wait forever.
         let file = match File::options().read(true).custom_flags(OFlags::NONBLOCK.bits() as i32).open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Err(changed(&path)),
-            opened => opened.at("read", &path)?,
+            opened => opened.map_err(|error| Failure::unreadable(&path, error))?,
         };
         let mut contents = CheckedReader { entry: self, path, file, remaining: self.size(), hasher: Sha256::new() };
         if contents.remaining == 0 {
@@ -100,7 +100,7 @@ impl CheckedReader<'_> {
     fn hash_read(&mut self, read: io::Result<usize>, buffer: &[u8]) -> Result<usize, Failure> {
         let count = match read {
             Err(error) if error.kind() == io::ErrorKind::IsADirectory => 0,
-            read => read.at("read", &self.path)?,
+            read => read.map_err(|error| Failure::unreadable(&self.path, error))?,
         };
         self.hasher.update(&buffer[..count]);
         self.remaining -= count as u64;

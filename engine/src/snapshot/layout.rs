@@ -1,4 +1,4 @@
-//! Lays trees out in a folder. A file that is already right keeps its mtime and any other gets a fresh one, since
+//! Copies trees into a folder. A file that is already right keeps its mtime and any other gets a fresh one, since
 //! Cargo and make judge by mtimes.
 
 use std::collections::BTreeMap;
@@ -15,8 +15,8 @@ use crate::store::Store;
 
 enum Item<'a> {
     Folder,
-    Empty,
-    From(&'a Tree, &'a Entry),
+    EmptyFile,
+    Copy(&'a Tree, &'a Entry),
 }
 
 /// What a folder is to hold.
@@ -28,14 +28,16 @@ impl<'a> Layout<'a> {
         self.add_some(prefix, tree, |_| true);
     }
 
+    /// Adds the entries for which `keep` is true. Where two trees have a file at one path, the first stays.
     pub fn add_some(&mut self, prefix: &Path, tree: &'a Tree, mut keep: impl FnMut(&Entry) -> bool) {
         self.add_folder(prefix);
         for entry in tree.entries().iter().filter(|entry| keep(entry)) {
             let path = prefix.join(&entry.path);
             self.add_folder(path.parent().unwrap_or(prefix));
-            match entry.kind {
-                EntryKind::Folder => self.add_folder(&path),
-                _ => _ = self.0.entry(path).or_insert(Item::From(tree, entry)),
+            if entry.is_folder() {
+                self.add_folder(&path);
+            } else {
+                self.0.entry(path).or_insert(Item::Copy(tree, entry));
             }
         }
     }
@@ -43,7 +45,7 @@ impl<'a> Layout<'a> {
     /// Adds an empty file, unless something is there.
     pub fn add_empty(&mut self, path: &Path) {
         self.add_folder(path.parent().unwrap_or(Path::new("")));
-        self.0.entry(path.to_owned()).or_insert(Item::Empty);
+        self.0.entry(path.to_owned()).or_insert(Item::EmptyFile);
     }
 
     /// A folder wins over a link of the same name, so nothing is ever written through a link.
@@ -58,13 +60,13 @@ impl<'a> Layout<'a> {
 
     /// Makes `target` hold this layout and nothing else.
     pub fn write(&self, store: &Store, target: &Path) -> Result<(), Failure> {
-        let is_filled = fs::read_dir(target).is_ok_and(|mut listing| listing.next().is_some());
-        let present = is_filled.then(|| Tree::scan(store, &Selection::all(target)).ok()).flatten();
-        // A builder may have left what cannot be read or removed piece by piece.
-        if present.is_some_and(|present| self.update(target, present.entries()).is_ok()) {
-            return Ok(());
-        }
-        if is_filled {
+        if fs::read_dir(target).is_ok_and(|mut listing| listing.next().is_some()) {
+            if let Ok(present) = Tree::scan(store, &Selection::all(target))
+                && self.update(target, present.entries()).is_ok()
+            {
+                return Ok(());
+            }
+            // A builder may have left files that cannot be read, or cannot be removed one by one.
             remove_all(target).at("remove", target)?;
         }
         fs::create_dir_all(target).at("create", target)?;
@@ -76,8 +78,8 @@ impl<'a> Layout<'a> {
         for entry in present.iter().rev() {
             let is_right = match self.0.get(&entry.path) {
                 Some(Item::Folder) => entry.kind == EntryKind::Folder,
-                Some(Item::Empty) => entry.kind == EntryKind::File { executable: false, size: 0 },
-                Some(Item::From(_, wanted)) => wanted.is_same_as(entry),
+                Some(Item::EmptyFile) => entry.kind == EntryKind::File { executable: false, size: 0 },
+                Some(Item::Copy(_, wanted)) => wanted.is_same_as(entry),
                 None => false,
             };
             if is_right {
@@ -89,24 +91,32 @@ impl<'a> Layout<'a> {
         }
         let (folders, files): (Vec<_>, Vec<_>) =
             missing.into_iter().partition(|(_, item)| matches!(item, Item::Folder));
-        folders.iter().try_for_each(|(path, item)| item.create(&target.join(path)))?;
+        for (path, item) in folders {
+            item.create(&target.join(path))?;
+        }
         files.par_iter().try_for_each(|(path, item)| item.create(&target.join(path)))
     }
 }
 
 impl Item<'_> {
     fn create(&self, path: &Path) -> Result<(), Failure> {
-        let executable = match self {
-            Self::From(_, Entry { kind: EntryKind::Link(target), .. }) => {
+        let mode = match self {
+            Self::Copy(_, Entry { kind: EntryKind::Link(target), .. }) => {
                 return symlink(target, path).at("create", path);
             }
-            Self::Folder => fs::create_dir(path).at("create", path).map(|()| true)?,
-            Self::Empty => File::create_new(path).at("create", path).map(|_| false)?,
-            Self::From(tree, entry) => {
+            Self::Folder => {
+                fs::create_dir(path).at("create", path)?;
+                0o755
+            }
+            Self::EmptyFile => {
+                File::create_new(path).at("create", path)?;
+                0o644
+            }
+            Self::Copy(tree, entry) => {
                 entry.copy(tree.root(), &mut File::create_new(path).at("create", path)?, path)?;
-                matches!(entry.kind, EntryKind::File { executable: true, .. })
+                if entry.is_executable() { 0o755 } else { 0o644 }
             }
         };
-        fs::set_permissions(path, Permissions::from_mode(if executable { 0o755 } else { 0o644 })).at("create", path)
+        fs::set_permissions(path, Permissions::from_mode(mode)).at("create", path)
     }
 }

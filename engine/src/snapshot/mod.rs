@@ -5,6 +5,7 @@ mod layout;
 mod patterns;
 mod rules;
 mod stat_cache;
+mod stored;
 mod walk;
 
 use std::path::{Path, PathBuf};
@@ -18,7 +19,7 @@ pub use self::rules::{IGNORE_FILES, PathList, Rules};
 use self::stat_cache::{Stat, StatCache};
 use crate::digest::{Digest, Hasher};
 use crate::failure::Failure;
-use crate::store::{Lock, Store};
+use crate::store::{Folder, Store};
 
 #[derive(Clone, Debug)]
 pub struct Selection {
@@ -148,13 +149,13 @@ impl Scan {
     pub fn finish(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
         let (digest, ()) = rayon::join(|| digest_of(&self.entries), || self.cache.save(&self.entries, self.started));
-        Ok(Tree { root: self.root, entries: self.entries, digest, _lock: None })
+        Ok(Tree { root: self.root, entries: self.entries, digest, _folder: None })
     }
 
     /// As `finish`, for a temporary folder, whose digests are not worth remembering.
-    pub(crate) fn finish_uncached(self) -> Result<Tree, Failure> {
+    fn finish_uncached(self) -> Result<Tree, Failure> {
         self.hash_unknown()?;
-        Ok(Tree { digest: digest_of(&self.entries), root: self.root, entries: self.entries, _lock: None })
+        Ok(Tree { digest: digest_of(&self.entries), root: self.root, entries: self.entries, _folder: None })
     }
 
     fn hash_unknown(&self) -> Result<(), Failure> {
@@ -178,16 +179,12 @@ pub struct Tree {
     entries: Vec<Entry>,
     digest: Digest,
     /// Keeps a tree in the store from being trimmed.
-    _lock: Option<Lock>,
+    _folder: Option<Folder>,
 }
 
 impl Tree {
     pub fn scan(store: &Store, selection: &Selection) -> Result<Self, Failure> {
         Scan::new(store, selection)?.finish()
-    }
-
-    pub(crate) fn moved_to(self, root: PathBuf, lock: Lock) -> Self {
-        Self { root, _lock: Some(lock), ..self }
     }
 
     pub fn root(&self) -> &Path {
@@ -200,10 +197,8 @@ impl Tree {
     }
 
     pub fn find(&self, path: &Path) -> Option<&Entry> {
-        self.entries
-            .binary_search_by(|entry| entry.path.as_path().cmp(path))
-            .ok()
-            .map(|position| &self.entries[position])
+        let position = self.entries.binary_search_by(|entry| entry.path.as_path().cmp(path)).ok()?;
+        Some(&self.entries[position])
     }
 
     pub fn digest(&self) -> Digest {

@@ -16,7 +16,7 @@ use super::patterns::Patterns;
 use super::rules::{Filter, Status};
 use super::stat_cache::Stat;
 use super::{Entry, EntryKind, Selection};
-use crate::failure::{At, Failure};
+use crate::failure::Failure;
 
 /// A longer path could not be opened. The limit also bounds the depth, and with it the open folders and the stack.
 const LONGEST_PATH: usize = 4096;
@@ -82,7 +82,8 @@ pub(super) fn walk(selection: &Selection) -> Result<Vec<Entry>, Failure> {
             entries.push(folder_entry(parent.to_owned()));
         }
         let absolute = root.join(path);
-        let entry = walk.entry(path.clone(), stat_at(CWD, absolute.as_os_str()).at("read", &absolute)?)?;
+        let stat = stat_at(CWD, absolute.as_os_str()).map_err(|error| Failure::unreadable(&absolute, error))?;
+        let entry = walk.entry(path.clone(), stat)?;
         if entry.is_folder() {
             walk.list(CWD, absolute.as_os_str(), path, Status::default(), None)?.flatten_into(&mut entries);
         }
@@ -133,7 +134,7 @@ impl Walk<'_> {
         status: Status,
         outer_patterns: Option<&Patterns>,
     ) -> Result<Listing, Failure> {
-        let unreadable = |path: &Path, error| Failure::io("read", &self.absolute(path), error);
+        let unreadable = |path: &Path, error| Failure::unreadable(&self.absolute(path), error);
         if relative.as_os_str().len() > LONGEST_PATH {
             return Err(unreadable(relative, rustix::io::Errno::NAMETOOLONG.into()));
         }
@@ -210,7 +211,7 @@ impl Walk<'_> {
             FileType::Directory => EntryKind::Folder,
             FileType::Symlink => {
                 let absolute = self.absolute(&path);
-                EntryKind::Link(absolute.read_link().at("read", &absolute)?)
+                EntryKind::Link(absolute.read_link().map_err(|error| Failure::unreadable(&absolute, error))?)
             }
             _ => {
                 let what = "is a socket, a pipe or a device, which cannot be shipped";

@@ -9,20 +9,26 @@ use std::path::Path;
 pub struct Lock(File);
 
 impl Lock {
-    /// Creates the file. Without `wait`, gives `None` if someone else holds it.
-    pub(super) fn exclusive(path: &Path, wait: bool) -> io::Result<Option<Self>> {
+    /// Creates the file, and waits until no one else holds it.
+    pub(super) fn exclusive(path: &Path) -> io::Result<Self> {
         loop {
-            // Only damage puts a folder here; a file is left alone.
-            _ = fs::remove_dir_all(path);
-            let file = File::options().read(true).append(true).create(true).open(path)?;
+            let file = create(path)?;
+            file.lock()?;
+            if is_at(&file, path) {
+                return Ok(Self(file));
+            }
+        }
+    }
+
+    /// Creates the file. `None` if someone else holds it.
+    pub(super) fn try_exclusive(path: &Path) -> io::Result<Option<Self>> {
+        loop {
+            let file = create(path)?;
             match file.try_lock() {
+                Ok(()) if is_at(&file, path) => return Ok(Some(Self(file))),
                 Ok(()) => {}
-                Err(TryLockError::WouldBlock) if wait => file.lock()?,
                 Err(TryLockError::WouldBlock) => return Ok(None),
                 Err(TryLockError::Error(error)) => return Err(error),
-            }
-            if is_at(&file, path) {
-                return Ok(Some(Self(file)));
             }
         }
     }
@@ -32,13 +38,13 @@ impl Lock {
         hold(&file, path).ok()?.then_some(Self(file))
     }
 
-    /// The lock on something that exists and that no one is using.
+    /// An exclusive lock on a file or folder, if it exists and no one holds it.
     pub(super) fn unused(path: &Path) -> Option<Self> {
         let file = File::open(path).ok()?;
         (file.try_lock().is_ok() && is_at(&file, path)).then_some(Self(file))
     }
 
-    /// A child that inherits this file keeps the lock if its parent is killed, so no one works beside the orphan.
+    /// A child process that inherits this file keeps the lock even if its parent is killed.
     pub fn file(&self) -> &File {
         &self.0
     }
@@ -55,6 +61,13 @@ pub(super) fn hold(file: &File, path: &Path) -> io::Result<bool> {
     file.lock_shared().map(|()| is_at(file, path))
 }
 
+fn create(path: &Path) -> io::Result<File> {
+    // A damaged store may have a folder here. This leaves a file alone.
+    _ = fs::remove_dir_all(path);
+    File::options().read(true).append(true).create(true).open(path)
+}
+
+/// False if the file was deleted or replaced between its opening and its locking.
 fn is_at(file: &File, path: &Path) -> bool {
     let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
     matches!((file.metadata().map(identity), fs::metadata(path).map(identity)), (Ok(held), Ok(named)) if held == named)

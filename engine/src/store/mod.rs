@@ -20,12 +20,39 @@ pub use self::lock::Lock;
 pub use self::trim::Trimmed;
 use crate::digest::{Digest, Hasher};
 use crate::failure::{At, Failure, blocking};
-use crate::snapshot::{Scan, Selection, Tree};
 
 const VERSION: &str = "v1";
-const AREAS: [&str; 6] = ["records", "blobs", "trees", "work", "locks", "tmp"];
-/// How closely the time of an item's last use is kept. A write on every hit would cost more than the hit.
-const USE_GRAIN: Duration = Duration::from_secs(600);
+/// Anything larger is damage.
+const LARGEST_RECORD: u64 = 1 << 30;
+/// How often an item's mtime, which is its last use, is updated. A write on every hit would cost more than the hit.
+const TOUCH_INTERVAL: Duration = Duration::from_secs(600);
+
+/// A folder of the store.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Area {
+    Records,
+    Blobs,
+    Trees,
+    /// The builders' work folders.
+    Work,
+    Locks,
+    Temporary,
+}
+
+impl Area {
+    const ALL: [Self; 6] = [Self::Records, Self::Blobs, Self::Trees, Self::Work, Self::Locks, Self::Temporary];
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Records => "records",
+            Self::Blobs => "blobs",
+            Self::Trees => "trees",
+            Self::Work => "work",
+            Self::Locks => "locks",
+            Self::Temporary => "tmp",
+        }
+    }
+}
 
 #[derive(Clone, Debug)]
 pub struct Store {
@@ -34,9 +61,11 @@ pub struct Store {
 }
 
 /// A folder in the store that `trim` leaves alone for as long as this is held.
+#[derive(Debug)]
 pub struct Folder {
     path: PathBuf,
     lock: Lock,
+    /// Deletes the folder when it is dropped.
     temporary: Option<TempDir>,
 }
 
@@ -53,7 +82,7 @@ impl Folder {
 impl Store {
     pub fn open(cache: &Path) -> Result<Self, Failure> {
         let root = cache.join(VERSION);
-        for area in AREAS.map(|area| root.join(area)).iter().filter(|area| !area.is_dir()) {
+        for area in Area::ALL.map(|area| root.join(area.name())).iter().filter(|area| !area.is_dir()) {
             _ = fs::remove_file(area);
             fs::create_dir_all(area).at("create the cache folder", area)?;
         }
@@ -70,18 +99,18 @@ impl Store {
         self.read_only
     }
 
-    fn path(&self, area: &str, name: Digest) -> PathBuf {
-        self.root.join(format!("{area}/{name}"))
+    fn path(&self, area: Area, name: Digest) -> PathBuf {
+        self.root.join(format!("{}/{name}", area.name()))
     }
 
     fn temporaries(&self) -> PathBuf {
-        if self.read_only { std::env::temp_dir() } else { self.root.join("tmp") }
+        if self.read_only { std::env::temp_dir() } else { self.root.join(Area::Temporary.name()) }
     }
 
-    /// Notes the use for `trim`, and gives the size.
+    /// Records the use for `trim`, and returns the file's size.
     fn mark_used(&self, file: &File) -> Option<u64> {
         let metadata = file.metadata().ok()?;
-        if !self.read_only && metadata.modified().ok()?.elapsed().is_ok_and(|age| age > USE_GRAIN) {
+        if !self.read_only && metadata.modified().ok()?.elapsed().is_ok_and(|age| age > TOUCH_INTERVAL) {
             _ = file.set_modified(SystemTime::now());
         }
         Some(metadata.len())
@@ -101,15 +130,16 @@ impl Store {
 
     /// Whether the record's file exists. It may be damaged.
     pub(crate) fn has_unchecked(&self, name: Digest) -> bool {
-        self.path("records", name).exists()
+        self.path(Area::Records, name).exists()
     }
 
     pub(crate) fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
-        let mut file = File::open(self.path("records", name)).ok()?;
-        let mut bytes = vec![0; usize::try_from(self.mark_used(&file)?).ok().filter(|size| *size < 1 << 30)?];
+        let mut file = File::open(self.path(Area::Records, name)).ok()?;
+        let size = self.mark_used(&file).filter(|size| *size < LARGEST_RECORD)?;
+        let mut bytes = vec![0; size as usize];
         file.read_exact(&mut bytes).ok()?;
-        let sum = bytes.split_off(bytes.len().checked_sub(32)?);
-        (sum == checksum(name, &bytes).0).then_some(bytes)
+        let stored_checksum = bytes.split_off(bytes.len().checked_sub(size_of::<Digest>())?);
+        if stored_checksum == checksum(name, &bytes).0 { Some(bytes) } else { None }
     }
 
     pub(crate) fn put_bytes(&self, name: Digest, bytes: &[u8]) -> Result<(), Failure> {
@@ -117,22 +147,23 @@ impl Store {
             return Ok(());
         }
         let mut file = self.new_file()?;
-        file.write_all(bytes).and_then(|()| file.write_all(&checksum(name, bytes).0)).at("write to", &self.root)?;
-        self.persist(file, &self.path("records", name))
+        file.write_all(bytes).at("write to", &self.root)?;
+        file.write_all(&checksum(name, bytes).0).at("write to", &self.root)?;
+        self.persist(file, &self.path(Area::Records, name))
     }
 
     pub(crate) fn forget(&self, name: Digest) {
         if !self.read_only {
-            _ = fs::remove_file(self.path("records", name));
+            _ = fs::remove_file(self.path(Area::Records, name));
         }
     }
 
-    /// A file that vanishes unless it is given to `put_blob`.
+    /// A file that is deleted unless it is given to `put_blob`.
     pub fn new_file(&self) -> Result<NamedTempFile, Failure> {
         let folder = self.temporaries();
         loop {
             let file = NamedTempFile::new_in(&folder).at("write to", &folder)?;
-            // `trim` takes unlocked temporaries for the remains of a crash, and may have come between these two steps.
+            // `trim` deletes unlocked temporary files, and may have deleted this one before it was locked.
             if lock::hold(file.as_file(), file.path()).at("lock", file.path())? {
                 return Ok(file);
             }
@@ -140,29 +171,29 @@ impl Store {
     }
 
     fn persist(&self, file: NamedTempFile, path: &Path) -> Result<(), Failure> {
-        // Only damage puts a folder where a file belongs.
-        let again = |failed: tempfile::PersistError| {
-            _ = fs::remove_dir_all(path);
-            failed.file.persist(path)
-        };
-        file.persist(path).or_else(again).map(drop).map_err(|failed| failed.error).at("write", path)
+        let Err(failed) = file.persist(path) else { return Ok(()) };
+        // A damaged store may have a folder where the file belongs.
+        _ = fs::remove_dir_all(path);
+        failed.file.persist(path).map(drop).map_err(|failed| failed.error).at("write", path)
     }
 
     pub fn put_blob(&self, file: NamedTempFile, digest: Digest) -> Result<(), Failure> {
         if self.read_only {
             return Ok(());
         }
-        self.persist(file, &self.path("blobs", digest))
+        self.persist(file, &self.path(Area::Blobs, digest))
     }
 
     /// Reads the whole blob, to check it.
     pub fn get_blob(&self, digest: Digest) -> Option<File> {
-        let mut file = File::open(self.path("blobs", digest)).ok()?;
+        let mut file = File::open(self.path(Area::Blobs, digest)).ok()?;
         self.mark_used(&file);
-        (Digest::of_reader(&mut file).ok()? == digest && file.rewind().is_ok()).then_some(file)
+        let actual = Digest::of_reader(&mut file).ok()?;
+        file.rewind().ok()?;
+        if actual == digest { Some(file) } else { None }
     }
 
-    /// A folder that vanishes unless it is given to `put_tree`.
+    /// A folder that is deleted unless it is given to `put_tree`.
     pub fn new_folder(&self) -> Result<Folder, Failure> {
         let parent = self.temporaries();
         loop {
@@ -170,59 +201,54 @@ impl Store {
             if let Some(lock) = Lock::shared(folder.path()) {
                 return Ok(Folder { path: folder.path().to_owned(), lock, temporary: Some(folder) });
             }
-            File::open(&parent).and_then(|parent| parent.try_lock_shared().map_err(Into::into)).at("lock", &parent)?;
+            // Either `trim` deleted the folder first, or locks do not work here. Only the first is worth another try.
+            let parent_folder = File::open(&parent).at("lock", &parent)?;
+            parent_folder.try_lock_shared().map_err(std::io::Error::from).at("lock", &parent)?;
         }
     }
 
-    pub fn put_tree(&self, folder: Folder) -> Result<Tree, Failure> {
-        let Folder { path, lock, temporary } = folder;
-        let tree = Scan::new(self, &Selection::all(&path))?.finish_uncached()?;
-        let target = self.path("trees", tree.digest());
-        if fs::rename(&path, &target).is_err() {
-            if let Some(known) = self.get_tree(tree.digest()) {
-                return Ok(known);
-            }
-            trim::discard(self, &target);
-            fs::rename(&path, &target).at("write", &target)?;
+    /// Moves a folder from `new_folder` to this name. It fails if the name is taken.
+    pub(crate) fn keep_folder(&self, folder: &mut Folder, name: Digest) -> Result<(), Failure> {
+        let target = self.path(Area::Trees, name);
+        fs::rename(&folder.path, &target).at("write", &target)?;
+        folder.path = target;
+        if let Some(temporary) = folder.temporary.take() {
+            _ = temporary.keep();
         }
-        temporary.map(TempDir::keep);
-        Ok(tree.moved_to(target, lock))
+        Ok(())
     }
 
-    pub fn get_tree(&self, digest: Digest) -> Option<Tree> {
-        let path = self.path("trees", digest);
+    /// Its contents are not checked.
+    pub(crate) fn kept_folder(&self, name: Digest) -> Option<Folder> {
+        let path = self.path(Area::Trees, name);
         let lock = Lock::shared(&path)?;
         self.mark_used(lock.file());
-        let tree = Scan::new(self, &Selection::all(&path)).ok()?.finish().ok()?;
-        (tree.digest() == digest).then(|| tree.moved_to(path, lock))
+        Some(Folder { path, lock, temporary: None })
     }
 
-    /// A folder that is kept between runs, and that one process has at a time.
+    pub(crate) fn discard_kept_folder(&self, name: Digest) {
+        self.discard(&self.path(Area::Trees, name));
+    }
+
+    /// A folder that is kept between runs, and that one process uses at a time.
     pub async fn work_folder(&self, name: Digest) -> Result<Folder, Failure> {
         if self.read_only {
             return self.new_folder();
         }
         let lock = self.lock(name).await?;
-        let path = self.path("work", name);
+        let path = self.path(Area::Work, name);
         _ = fs::remove_file(&path);
-        fs::create_dir_all(&path)
-            .and_then(|()| File::open(&path))
-            .map(|folder| self.mark_used(&folder))
-            .at("create", &path)?;
+        fs::create_dir_all(&path).at("create", &path)?;
+        self.mark_used(&File::open(&path).at("create", &path)?);
         Ok(Folder { path, lock, temporary: None })
     }
 
     /// Waits until no other process or task holds the lock of this name.
     pub async fn lock(&self, name: Digest) -> Result<Lock, Failure> {
-        let path = self.path("locks", name);
-        match Lock::exclusive(&path, false).at("lock", &path)? {
+        let path = self.path(Area::Locks, name);
+        match Lock::try_exclusive(&path).at("lock", &path)? {
             Some(lock) => Ok(lock),
-            None => {
-                blocking(move || {
-                    Lock::exclusive(&path, true).at("lock", &path)?.ok_or_else(|| Failure::internal("no lock"))
-                })
-                .await
-            }
+            None => blocking(move || Lock::exclusive(&path).at("lock", &path)).await,
         }
     }
 }

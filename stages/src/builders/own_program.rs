@@ -1,12 +1,13 @@
 //! Podwright's own executable with its loader and libraries, for the supervisor that stays in a cluster.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::{
-    At, Digest, Failure, Graph, Handle, Key, Lookup, Produced, Selection, Stage, StageKey, Tree, blocking,
+    At, Digest, Failure, Graph, Handle, Key, Lookup, Produced, Selection, Stage, StageKey, Store, Tree, blocking,
 };
 use podwright_oci::Executable;
 
@@ -14,6 +15,12 @@ use super::{Built, Destination, Piece};
 use crate::context::Context;
 
 struct OwnProgram(Arc<Context>);
+
+struct ProgramFile {
+    path_in_image: PathBuf,
+    /// Holds only this file.
+    tree: Tree,
+}
 
 pub(crate) fn add_own_program(graph: &mut Graph, id: String, context: &Arc<Context>) -> Result<Handle<Built>, Failure> {
     if cfg!(not(target_os = "linux")) {
@@ -26,28 +33,51 @@ pub(crate) fn add_own_program(graph: &mut Graph, id: String, context: &Arc<Conte
     Ok(graph.add(id, [], OwnProgram(Arc::clone(context))))
 }
 
-/// Each file's path in the image, and on this machine. Libraries are looked for where this process has its own from.
-fn files(program: &Path) -> Result<BTreeMap<PathBuf, PathBuf>, Failure> {
-    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let folders: Vec<&Path> = maps.lines().filter_map(|line| Path::new(&line[line.find('/')?..]).parent()).collect();
+/// The program, its loader and its libraries: each one's path in the image, and on this machine.
+fn needed_files(program: &Path) -> Result<BTreeMap<PathBuf, PathBuf>, Failure> {
+    let library_folders = loaded_library_folders();
     let mut files = BTreeMap::new();
     let mut unread = vec![(PathBuf::from("podwright/bin/podwright"), program.to_owned())];
-    while let Some((inner, path)) = unread.pop() {
+    while let Some((path_in_image, path)) = unread.pop() {
         let path = path.canonicalize().at("read", &path)?;
-        if files.insert(inner, path.clone()).is_some() {
+        if files.insert(path_in_image, path.clone()).is_some() {
             continue;
         }
         let executable = Executable::read(File::open(&path).at("read", &path)?).unwrap_or_default();
-        unread.extend(executable.loader.map(|loader| (loader.trim_start_matches('/').into(), loader.into())));
+        if let Some(loader) = executable.loader {
+            unread.push((loader.trim_start_matches('/').into(), loader.into()));
+        }
         for name in executable.libraries {
-            let found = folders.iter().map(|folder| folder.join(&name)).find(|path| path.exists());
-            let found = found.ok_or_else(|| {
-                Failure::new(format!("cannot find Podwright's library {name}"), "set `kubernetes.supervisorImage`")
-            })?;
+            let Some(found) = library_folders.iter().map(|folder| folder.join(&name)).find(|path| path.exists()) else {
+                let message = format!("cannot find Podwright's library {name}");
+                return Err(Failure::new(message, "set `kubernetes.supervisorImage`"));
+            };
             unread.push((Path::new("podwright/lib").join(name), found));
         }
     }
     Ok(files)
+}
+
+/// The folders from which this process has loaded its own libraries.
+fn loaded_library_folders() -> Vec<PathBuf> {
+    let maps = fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    // A line ends in the mapped file's path, if it has one.
+    let files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
+    files.filter_map(Path::parent).map(Path::to_owned).collect()
+}
+
+fn copy_to_store(store: &Store, files: &[ProgramFile]) -> Result<Tree, Failure> {
+    let folder = store.new_folder()?;
+    for ProgramFile { path_in_image, tree } in files {
+        let path = folder.path().join(path_in_image);
+        fs::create_dir_all(path.parent().unwrap_or(&path)).at("write", &path)?;
+        let mut copy = File::create(&path).at("write", &path)?;
+        copy.set_permissions(Permissions::from_mode(0o755)).at("write", &path)?;
+        for entry in tree.entries() {
+            std::io::copy(&mut entry.open(tree.root())?, &mut copy).at("write", &path)?;
+        }
+    }
+    store.put_tree(folder)
 }
 
 fn built(tree: Tree) -> Built {
@@ -60,7 +90,7 @@ fn built(tree: Tree) -> Built {
 }
 
 impl Stage for OwnProgram {
-    type Facts = Vec<(PathBuf, Tree)>;
+    type Facts = Vec<ProgramFile>;
     type Record = Digest;
     type Output = Built;
     const KIND: &'static str = "build";
@@ -68,43 +98,29 @@ impl Stage for OwnProgram {
 
     async fn observe(&self, key: &mut Key) -> Result<Self::Facts, Failure> {
         let context = Arc::clone(&self.0);
-        let scan = move || {
-            let scan =
-                |(inner, path): (PathBuf, PathBuf)| Ok((inner, Tree::scan(&context.store, &Selection::file(&path))?));
-            files(&context.request.program)?.into_iter().map(scan).collect()
-        };
-        let files: Self::Facts = blocking(scan).await?;
-        files
-            .iter()
-            .for_each(|(inner, tree)| key.add(format!("Podwright's own /{}", inner.display()), tree.digest().0));
+        let files = blocking(move || {
+            let mut files = Vec::new();
+            for (path_in_image, path) in needed_files(&context.request.program)? {
+                files.push(ProgramFile { path_in_image, tree: Tree::scan(&context.store, &Selection::file(&path))? });
+            }
+            Ok(files)
+        })
+        .await?;
+        for file in &files {
+            key.add(format!("Podwright's own /{}", file.path_in_image.display()), file.tree.digest().0);
+        }
         Ok(files)
     }
 
     async fn lookup(&self, _: StageKey, _: &mut Self::Facts, record: Option<Digest>) -> Result<Lookup<Built>, Failure> {
         let store = self.0.store.clone();
-        blocking(move || {
-            Ok(record.and_then(|digest| store.get_tree(digest)).map_or(Lookup::Miss, |tree| Lookup::Hit(built(tree))))
-        })
-        .await
+        let tree = blocking(move || Ok(record.and_then(|digest| store.get_tree(digest)))).await?;
+        Ok(tree.map_or(Lookup::Miss, |tree| Lookup::Hit(built(tree))))
     }
 
     async fn run(&self, _: StageKey, files: Self::Facts) -> Result<Produced<Built, Digest>, Failure> {
         let store = self.0.store.clone();
-        let tree = blocking(move || {
-            let folder = store.new_folder()?;
-            for (inner, tree) in &files {
-                let path = folder.path().join(inner);
-                let mut file = fs::create_dir_all(path.parent().unwrap_or(&path))
-                    .and_then(|()| File::create(&path))
-                    .at("write", &path)?;
-                file.set_permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755)).at("write", &path)?;
-                tree.entries().iter().try_for_each(|entry| {
-                    std::io::copy(&mut entry.open(tree.root())?, &mut file).map(drop).at("write", &path)
-                })?;
-            }
-            store.put_tree(folder)
-        });
-        let tree = tree.await?;
+        let tree = blocking(move || copy_to_store(&store, &files)).await?;
         let digest = tree.digest();
         Ok(Produced::new(built(tree), Some(digest)))
     }

@@ -1,9 +1,9 @@
 //! Builds with any command that declares its outputs.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use podwright_engine::{At, Digest, Failure, Key, Layout, Selection, Tree};
+use podwright_engine::{At, Digest, Failure, Key, Layout, Selection, Store, Tree};
 use podwright_spec::{Script, Workspace};
 
 use super::Part;
@@ -12,19 +12,12 @@ use super::sources::Sources;
 use super::tool::{self, Stdout, Tool};
 
 const INSTALL: &str = "install it, for example with the system's package manager, and put it on PATH";
+const FAILURE_HINT: &str = "it runs in a copy of the workspace; `inputs` adds files, `env` and `passEnv` variables";
 
 pub(super) struct Facts {
     sources: Sources,
-    work: Digest,
+    work_folder: Digest,
     platform: String,
-}
-
-/// The digest of a program on the builder's path, which stands for its version.
-fn program_digest(build: &WorkspaceBuild, program: &str) -> Result<Option<Digest>, Failure> {
-    let Some(path) = tool::which(build, program) else { return Ok(None) };
-    let path = path.canonicalize().at("read", &path)?;
-    let tree = Tree::scan(&build.context.store, &Selection::file(&path))?;
-    Ok(tree.entries().first().and_then(|entry| entry.digest()))
 }
 
 impl Builder for Script {
@@ -42,73 +35,94 @@ impl Builder for Script {
         }
         let script = self.clone();
         let observed = build.blocking(move |build, _| {
-            let words = script
-                .command
-                .iter()
-                .flat_map(|word| word.split(|c: char| c.is_whitespace() || ";&|()`<>\"'".contains(c)));
-            let mut tools = Vec::new();
-            for name in words.chain(script.tools.iter().map(String::as_str)).collect::<BTreeSet<_>>() {
-                match program_digest(build, name)? {
-                    Some(digest) => tools.push((name.to_owned(), digest)),
-                    None if script.tools.iter().any(|tool| tool == name) => {
-                        return Err(Failure::new(
-                            format!("workspace {:?} needs `{name}`, which is not installed", build.workspace.name),
-                            INSTALL,
-                        ));
-                    }
-                    None => {}
-                }
-            }
-            // Outputs of a build by hand are no inputs: make would take them for up to date.
+            // Outputs that were built by hand are left out, since make would take them to be up to date.
             let outputs: Vec<&str> = script.outputs.iter().map(String::as_str).collect();
-            Ok((tools, Sources::of_workspace(build, &outputs)?))
+            Ok((program_digests(build, &script)?, Sources::of_workspace(build, &outputs)?))
         });
-        let (tools, sources) = observed.await?;
-        tools.into_iter().for_each(|(name, digest)| key.add(format!("the program {name}"), digest.0));
-        Ok(Facts { work: sources.add_to(key), sources, platform })
+        let (programs, sources) = observed.await?;
+        for (name, digest) in programs {
+            key.add(format!("the program {name}"), digest.0);
+        }
+        Ok(Facts { work_folder: sources.add_to(key), sources, platform })
     }
 
     fn is_pinned(&self, _: &Facts) -> bool {
         false
     }
 
-    async fn build(
-        &self,
-        build: &WorkspaceBuild,
-        Facts { sources, work, platform }: &Facts,
-    ) -> Result<Product, Failure> {
-        let work = build.context.store.work_folder(*work).await?;
-        let folder = sources.copied(build, &work).await?;
+    async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
+        let work = build.context.store.work_folder(facts.work_folder).await?;
+        let folder = facts.sources.copied(build, &work).await?;
         let program = self.command.first().map_or("", String::as_str);
         let mut tool = Tool::new(build, program, &folder, INSTALL)
             .args(self.command.iter().skip(1))
-            .working_in(&work, sources.copy_root(work.path()))?;
-        tool.command.env("PODWRIGHT_PLATFORM", platform);
-        let printed = tool
-            .run(Stdout::Shown)
-            .await?
-            .or_fail("it runs in a copy of the workspace; `inputs` adds files, `env` and `passEnv` variables")?
-            .messages;
+            .working_in(&work, facts.sources.copy_root(work.path()))?;
+        tool.command.env("PODWRIGHT_PLATFORM", &facts.platform);
+        let finished = tool.run(Stdout::Shown).await?.or_fail(FAILURE_HINT)?;
         if let Some(missing) = self.outputs.iter().find(|output| folder.join(output).symlink_metadata().is_err()) {
             let message = format!(
-                "the script of workspace {:?} did not make its output {missing}\n{printed}",
-                build.workspace.name
+                "the script of workspace {:?} did not make its output {missing}\n{}",
+                build.workspace.name, finished.messages
             );
             return Err(Failure::new(message.trim_end(), "`outputs` are relative to the workspace's `path`"));
         }
-        let selection = Selection::only(&folder, &self.outputs);
-        let tree = build.blocking(move |_, store| {
-            let (outputs, result, mut layout) =
-                (Tree::scan(store, &selection)?, store.new_folder()?, Layout::default());
-            // Compiled Python is judged by mtimes, which an image does not keep.
-            layout.add_some(Path::new(""), &outputs, |entry| entry.path.iter().all(|name| name != "__pycache__"));
-            layout.write(store, result.path())?;
-            store.put_tree(result)
-        });
-        Ok(Product::new(vec![(Part::Result, tree.await?)], Certainty::Local))
+        let outputs = Selection::only(&folder, &self.outputs);
+        let tree = build.blocking(move |_, store| store_outputs(store, &outputs)).await?;
+        Ok(Product::new(vec![(Part::Result, tree)], Certainty::Local))
     }
 
     fn search_paths(&self, _: &Workspace) -> Vec<(&'static str, String)> {
         Vec::new()
+    }
+}
+
+/// The programs that the script names, each with a digest that stands for its version.
+fn program_digests(build: &WorkspaceBuild, script: &Script) -> Result<BTreeMap<String, Digest>, Failure> {
+    let mut names = shell_words(&script.command);
+    names.extend(script.tools.iter().map(String::as_str));
+    let mut digests = BTreeMap::new();
+    for name in names {
+        if let Some(digest) = program_digest(build, name)? {
+            digests.insert(name.to_owned(), digest);
+        } else if script.tools.iter().any(|tool| tool == name) {
+            let message = format!("workspace {:?} needs `{name}`, which is not installed", build.workspace.name);
+            return Err(Failure::new(message, INSTALL));
+        }
+    }
+    Ok(digests)
+}
+
+/// Every word that could be a program. One that is not only costs a look along PATH.
+fn shell_words(command: &[String]) -> BTreeSet<&str> {
+    let is_separator = |c: char| c.is_whitespace() || ";&|()`<>\"'".contains(c);
+    command.iter().flat_map(|argument| argument.split(is_separator)).filter(|word| !word.is_empty()).collect()
+}
+
+/// `None` if the builder's PATH has no such program.
+fn program_digest(build: &WorkspaceBuild, program: &str) -> Result<Option<Digest>, Failure> {
+    let Some(path) = tool::which(build, program) else { return Ok(None) };
+    let path = path.canonicalize().at("read", &path)?;
+    let tree = Tree::scan(&build.context.store, &Selection::file(&path))?;
+    Ok(tree.entries().first().and_then(|entry| entry.digest()))
+}
+
+fn store_outputs(store: &Store, outputs: &Selection) -> Result<Tree, Failure> {
+    let outputs = Tree::scan(store, outputs)?;
+    let mut layout = Layout::default();
+    // Python checks a .pyc against its source's mtime, which an image does not keep.
+    layout.add_some(Path::new(""), &outputs, |entry| entry.path.iter().all(|name| name != "__pycache__"));
+    let folder = store.new_folder()?;
+    layout.write(store, folder.path())?;
+    store.put_tree(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn programs_are_found_inside_a_shell_command() {
+        let command = ["sh", "-c", "make&&echo \"$(date)\"|gzip>out"].map(str::to_owned);
+        assert_eq!(Vec::from_iter(shell_words(&command)), ["$", "-c", "date", "echo", "gzip", "make", "out", "sh"]);
     }
 }

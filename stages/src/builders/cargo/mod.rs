@@ -5,29 +5,33 @@
 
 mod config;
 mod packages;
+mod reuse;
 mod toolchain;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use podwright_engine::{At, Digest, Failure, Folder, Hasher, Key};
+use podwright_engine::{At, Digest, Failure, Key, Store, Tree};
 use podwright_spec::{Cargo, Workspace};
 use serde_json::Value;
 
 use self::config::Config;
+use self::packages::LocalPackages;
+use self::reuse::LastBuildMarker;
 use self::toolchain::{INSTALL, Toolchain};
 use super::Part;
 use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
 use super::sources::Sources;
-use super::tool::Tool;
+use super::tool::{Stdout, Tool};
 use crate::explain::some_of;
 
+/// Cargo runs rustc through this script.
 const WRAPPER: &str = include_str!("rustc.sh");
 
 pub(super) struct Facts {
     sources: Sources,
-    work: Digest,
+    work_folder: Digest,
     has_lock: bool,
     config: Config,
     toolchain: Toolchain,
@@ -40,8 +44,9 @@ impl Builder for Cargo {
     async fn observe(&self, build: &WorkspaceBuild, key: &mut Key) -> Result<Facts, Failure> {
         let (config, package) = (Config::read(build)?, self.package.clone());
         let files = build.blocking(move |build, _| packages::find(build, package.as_deref()));
-        let (toolchain, (sources, has_lock)) = tokio::try_join!(Toolchain::find(build, self, &config), files)?;
-        warn_of_unseen_flags(build);
+        let (toolchain, LocalPackages { sources, has_lock }) =
+            tokio::try_join!(Toolchain::find(build, self, &config), files)?;
+        warn_of_dropped_flags(build);
         key.add_list("`bins`", &self.bins);
         key.add_list("`package`", &self.package);
         key.add_list("`features`", &self.features);
@@ -49,9 +54,9 @@ impl Builder for Cargo {
         key.add("`profile`", &self.profile);
         key.add("`static`", [u8::from(self.link_statically)]);
         key.add_version("Podwright's flags for rustc", WRAPPER);
-        key.add_list("Cargo's configuration", config.keyed());
+        key.add_list("Cargo's configuration", config.key_parts());
         toolchain.add_to(key);
-        Ok(Facts { work: sources.add_to(key), sources, has_lock, config, toolchain })
+        Ok(Facts { work_folder: sources.add_to(key), sources, has_lock, config, toolchain })
     }
 
     fn is_pinned(&self, facts: &Facts) -> bool {
@@ -59,81 +64,59 @@ impl Builder for Cargo {
     }
 
     async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
-        let certainty = if self.is_pinned(facts) { Certainty::Determined } else { Certainty::Local };
-        let work = build.context.store.work_folder(facts.work).await?;
-        let (built, wrapper) = (work.path().join("built"), work.path().join("rustc.sh"));
-        let attempt = Attempt::begin(build, &work, &facts.sources, &built)?;
-        fs::write(&wrapper, WRAPPER)
-            .and_then(|()| fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)))
-            .at("write", &wrapper)?;
-        let sources = &facts.sources;
-        let folder = sources.copied(build, &work).await?;
+        let work = build.context.store.work_folder(facts.work_folder).await?;
+        let target_dir = work.path().join("built");
+        if build.context.request.rebuild {
+            _ = fs::remove_dir_all(&target_dir);
+        }
+        let wrapper = work.path().join("rustc.sh");
+        fs::write(&wrapper, WRAPPER).at("write", &wrapper)?;
+        fs::set_permissions(&wrapper, fs::Permissions::from_mode(0o755)).at("write", &wrapper)?;
+        let marker = LastBuildMarker::begin_build(work.path(), &facts.sources)?;
+        let folder = facts.sources.copied(build, &work).await?;
 
         let mut cargo = Tool::new(build, "cargo", &build.workspace.path, INSTALL)
-            .args(["build", "--message-format=json-render-diagnostics", &format!("--profile={}", self.profile)])
-            .args(facts.toolchain.arguments())
-            .args(self.package.iter().map(|package| format!("--package={package}")))
-            .args(self.bins.iter().map(|bin| format!("--bin={bin}")))
-            .args(self.features.iter().map(|feature| format!("--features={feature}")))
-            .args(
-                [
-                    (self.bins.is_empty(), "--bins"),
-                    (!self.default_features, "--no-default-features"),
-                    (facts.has_lock, "--locked"),
-                ]
-                .into_iter()
-                .filter_map(|(wanted, flag)| wanted.then_some(flag)),
-            )
+            .args(build_arguments(self, facts))
             .args([Path::new("--manifest-path"), &folder.join("Cargo.toml")])
-            .working_in(&work, sources.copy_root(work.path()))?;
-        (cargo
-            .command
-            .env("CARGO_TARGET_DIR", &built)
-            .env("CARGO_BUILD_BUILD_DIR", &built)
-            .env("CARGO_INCREMENTAL", "0"))
-        .env("RUSTC_WRAPPER", &wrapper)
-        .env("PODWRIGHT_NEXT_WRAPPER", build.variables().remove("RUSTC_WRAPPER").unwrap_or_default())
-        .env("PODWRIGHT_SOURCE", sources.copy_root(work.path()).0)
-        .env("PODWRIGHT_CARGO_HOME", &facts.config.home)
-        .env("PODWRIGHT_STATIC", if self.link_statically { "yes" } else { "" });
-        let messages = cargo.ask().await.map_err(|failure| match failure.message.contains("--locked was passed") {
-            true => Failure::new(failure.message, "`cargo check` brings Cargo.lock up to date"),
-            false => failure,
-        });
-        attempt.end()?;
-        let programs = programs(&messages?);
+            .working_in(&work, facts.sources.copy_root(work.path()))?;
+        cargo.command.env("CARGO_TARGET_DIR", &target_dir);
+        cargo.command.env("CARGO_BUILD_BUILD_DIR", &target_dir);
+        cargo.command.env("CARGO_INCREMENTAL", "0");
+        cargo.command.env("RUSTC_WRAPPER", &wrapper);
+        // The wrapper reads these.
+        cargo.command.env("PODWRIGHT_NEXT_WRAPPER", build.variables().remove("RUSTC_WRAPPER").unwrap_or_default());
+        cargo.command.env("PODWRIGHT_SOURCE", facts.sources.copy_root(work.path()).0);
+        cargo.command.env("PODWRIGHT_CARGO_HOME", &facts.config.home);
+        cargo.command.env("PODWRIGHT_STATIC", if self.link_statically { "yes" } else { "" });
+        let finished = cargo.run(Stdout::Captured).await?;
+        marker.end_build()?;
+
+        // Cargo reports on its standard output once it has resolved the dependencies and begins to compile.
+        let lock_may_be_old = facts.has_lock && finished.stdout.is_empty();
+        let hint = if lock_may_be_old { "if Cargo.lock is out of date, `cargo check` updates it" } else { "" };
+        let programs = built_programs(&finished.or_fail(hint)?.stdout);
         if programs.is_empty() {
-            return Err(Failure::misuse(
-                format!("Cargo built no program for workspace {:?}", build.workspace.name),
-                "name one with `bins`, or its `package`",
+            let message = format!("Cargo built no program for workspace {:?}", build.workspace.name);
+            return Err(Failure::misuse(message, "name one with `bins`, or its `package`"));
+        }
+        let mut outside_files: Vec<String> = programs.iter().flat_map(|program| files_read(program)).collect();
+        outside_files.retain(|file| !Path::new(file).starts_with(work.path()));
+        let tree = build.blocking(move |_, store| store_programs(store, &programs)).await?;
+
+        let certainty = if !outside_files.is_empty() {
+            build.context.warn(format!(
+                "workspace {:?} reads files by absolute paths, so it is rebuilt each time: {}",
+                build.workspace.name,
+                some_of(&outside_files)
             ));
-        }
-        let unkeyed: Vec<String> = programs
-            .iter()
-            .flat_map(|program| files_read(program))
-            .filter(|file| !Path::new(file).starts_with(work.path()))
-            .collect();
-        let tree = build.blocking(move |_, store| {
-            let result = store.new_folder()?;
-            let bin = result.path().join("bin");
-            fs::create_dir(&bin).at("create", &bin)?;
-            programs
-                .iter()
-                .try_for_each(|program| fs::copy(program, bin.join(program.file_name().unwrap_or_default())).map(drop))
-                .at("write to", &bin)?;
-            store.put_tree(result)
-        });
-        let parts = vec![(Part::Result, tree.await?)];
-        if unkeyed.is_empty() {
-            return Ok(Product::new(parts, certainty));
-        }
-        build.context.warn(format!(
-            "workspace {:?} reads files by absolute paths, so it is rebuilt each time: {}",
-            build.workspace.name,
-            some_of(&unkeyed)
-        ));
-        _ = fs::remove_dir_all(&built);
-        Ok(Product::new(parts, Certainty::Unkeyed))
+            _ = fs::remove_dir_all(&target_dir);
+            Certainty::Unkeyed
+        } else if self.is_pinned(facts) {
+            Certainty::Determined
+        } else {
+            Certainty::Local
+        };
+        Ok(Product::new(vec![(Part::Result, tree)], certainty))
     }
 
     fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {
@@ -141,8 +124,8 @@ impl Builder for Cargo {
     }
 }
 
-/// The caller's shell has no say in a build, which would surprise someone whose flags work by hand.
-fn warn_of_unseen_flags(build: &WorkspaceBuild) {
+/// A builder does not get the shell's variables, which would surprise someone whose flags work by hand.
+fn warn_of_dropped_flags(build: &WorkspaceBuild) {
     for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "CARGO_BUILD_RUSTFLAGS"] {
         if build.context.variable(name).is_some() && !build.variables().contains_key(name) {
             let workspace = &build.workspace.name;
@@ -153,44 +136,29 @@ fn warn_of_unseen_flags(build: &WorkspaceBuild) {
     }
 }
 
-/// Decides how much of the last build in a work folder Cargo may trust.
-struct Attempt {
-    marker: PathBuf,
-    others: String,
+fn build_arguments(cargo: &Cargo, facts: &Facts) -> Vec<String> {
+    let mut arguments = vec!["build".to_owned(), "--message-format=json-render-diagnostics".to_owned()];
+    arguments.push(format!("--profile={}", cargo.profile));
+    arguments.extend(facts.toolchain.arguments());
+    if let Some(package) = &cargo.package {
+        arguments.push(format!("--package={package}"));
+    }
+    if cargo.bins.is_empty() {
+        arguments.push("--bins".to_owned());
+    }
+    arguments.extend(cargo.bins.iter().map(|bin| format!("--bin={bin}")));
+    arguments.extend(cargo.features.iter().map(|feature| format!("--features={feature}")));
+    if !cargo.default_features {
+        arguments.push("--no-default-features".to_owned());
+    }
+    if facts.has_lock {
+        arguments.push("--locked".to_owned());
+    }
+    arguments
 }
 
-impl Attempt {
-    fn begin(build: &WorkspaceBuild, work: &Folder, sources: &Sources, built: &Path) -> Result<Self, Failure> {
-        // Build scripts and macros read files that Cargo is not told of. So when anything but the contents of Rust files
-        // changes, every file is copied afresh and the local packages are all compiled again.
-        let mut hasher = Hasher::default();
-        for entry in sources.entries() {
-            match entry.path.extension() {
-                Some(extension) if extension == "rs" => _ = hasher.field(entry.path.as_os_str().as_encoded_bytes()),
-                _ => entry.hash_into(&mut hasher),
-            }
-        }
-        let attempt = Self { marker: work.path().join("other-files"), others: hasher.finish().to_string() };
-        if build.context.request.rebuild {
-            _ = fs::remove_dir_all(built);
-        }
-        // The marker is absent while Cargo runs, so a build that was killed is not trusted either.
-        if fs::read_to_string(&attempt.marker).ok().as_ref() != Some(&attempt.others) {
-            let copy = sources.copy_root(work.path()).0;
-            fs::remove_dir_all(&copy)
-                .or_else(|error| if copy.exists() { Err(error) } else { Ok(()) })
-                .at("remove", &copy)?;
-        }
-        _ = fs::remove_file(&attempt.marker);
-        Ok(attempt)
-    }
-
-    fn end(self) -> Result<(), Failure> {
-        fs::write(&self.marker, self.others).at("write", &self.marker)
-    }
-}
-
-fn programs(messages: &str) -> Vec<PathBuf> {
+/// `messages` is Cargo's output, a JSON object on each line.
+fn built_programs(messages: &str) -> Vec<PathBuf> {
     let messages = messages.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     messages
         .filter(|message| message["target"]["kind"][0] == "bin")
@@ -198,9 +166,35 @@ fn programs(messages: &str) -> Vec<PathBuf> {
         .collect()
 }
 
+fn store_programs(store: &Store, programs: &[PathBuf]) -> Result<Tree, Failure> {
+    let folder = store.new_folder()?;
+    let bin = folder.path().join("bin");
+    fs::create_dir(&bin).at("create", &bin)?;
+    for program in programs {
+        fs::copy(program, bin.join(program.file_name().unwrap_or_default())).at("write to", &bin)?;
+    }
+    store.put_tree(folder)
+}
+
 /// The local files that went into a program, from the makefile rule that Cargo writes beside it.
 fn files_read(program: &Path) -> Vec<String> {
-    let rule = fs::read_to_string(program.with_extension("d")).unwrap_or_default().replace("\\ ", "\0");
-    let files = rule.split_once(": ").map_or("", |(_, files)| files);
+    absolute_prerequisites(&fs::read_to_string(program.with_extension("d")).unwrap_or_default())
+}
+
+fn absolute_prerequisites(rule: &str) -> Vec<String> {
+    // An escaped space is part of a name, so a NUL stands in for it while the names are split.
+    let rule = rule.replace("\\ ", "\0");
+    let files = rule.split_once(": ").map_or("", |(_target, files)| files);
     files.split_whitespace().filter(|file| file.starts_with('/')).map(|file| file.replace('\0', " ")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn names_with_spaces_survive_a_makefile_rule() {
+        let rule = "/out/my\\ app: /my\\ code/main.rs relative.rs /etc/data\n";
+        assert_eq!(absolute_prerequisites(rule), ["/my code/main.rs", "/etc/data"]);
+    }
 }

@@ -1,7 +1,7 @@
 //! Finds the local packages that a Cargo build reads, from their manifests.
 //!
-//! Path dependencies are keyed whole. Of a Cargo workspace's other members only the manifests are, with empty files for
-//! their targets, so that editing one program does not rebuild its neighbour.
+//! All files of a compiled package are in the key. Of the other members of its Cargo workspace only the manifests are,
+//! with empty files for their targets, so that editing one program does not rebuild its neighbour.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -9,80 +9,120 @@ use std::path::{Path, PathBuf};
 use podwright_engine::Failure;
 use toml::{Table, Value};
 
-use super::config::read_toml;
+use super::config::{inner_tables, read_toml};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::Sources;
 
 const MANIFEST: &str = "Cargo.toml";
 const NOT_SOURCES: [&str; 2] = ["target", ".cargo"];
 
+pub(super) struct LocalPackages {
+    pub sources: Sources,
+    pub has_lock: bool,
+}
+
+/// How much of a package Cargo reads. The later variant covers the earlier.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Use {
+    ManifestOnly,
+    Compiled,
+}
+
+/// The root of a Cargo workspace.
+struct Root {
+    folder: PathBuf,
+    manifest: Table,
+}
+
 struct Search<'a> {
     build: &'a WorkspaceBuild,
     sources: Sources,
-    /// The packages found so far, and whether each is compiled.
-    visited: BTreeMap<PathBuf, bool>,
+    /// By the package's folder.
+    visited: BTreeMap<PathBuf, Use>,
 }
 
-/// The sources, and whether there is a lock file.
-pub(super) fn find(build: &WorkspaceBuild, package: Option<&str>) -> Result<(Sources, bool), Failure> {
-    let home = &build.workspace.path;
+/// `package` is the setting of that name.
+pub(super) fn find(build: &WorkspaceBuild, package: Option<&str>) -> Result<LocalPackages, Failure> {
+    let folder = &build.workspace.path;
     let mut search = Search { build, sources: Sources::of_workspace(build, &NOT_SOURCES)?, visited: BTreeMap::new() };
-    let manifest = read_toml(&home.join(MANIFEST))?;
-    let (root, root_manifest) = search.workspace_of(home, &manifest)?.unwrap_or((home.clone(), manifest));
-    search.visit(home, true)?;
+    let manifest = read_toml(&folder.join(MANIFEST))?;
+    let root = search.root_of(folder, &manifest)?.unwrap_or(Root { folder: folder.clone(), manifest });
+    search.visit(folder, Use::Compiled)?;
 
-    let patterns = texts(root_manifest.get("workspace").and_then(|workspace| workspace.get("members")));
-    let mut members = vec![root.clone()];
-    for pattern in patterns {
-        let found = glob::glob(&format!("{}/{pattern}", glob::Pattern::escape(&root.to_string_lossy())));
-        let found = found.into_iter().flatten().flatten().filter(|folder| folder.join(MANIFEST).exists());
-        members.extend(found.map(|folder| search.sources.join(&root, folder.strip_prefix(&root).unwrap_or(&folder))));
+    for member in search.members(&root) {
+        let manifest = read_toml(&member.join(MANIFEST))?;
+        let is_compiled = match package {
+            Some(package) => text_in(&manifest, "package", "name") == Some(package),
+            // At the root, Cargo may build any member.
+            None => root.folder == *folder,
+        };
+        search.visit(&member, if is_compiled { Use::Compiled } else { Use::ManifestOnly })?;
     }
-    for member in members {
-        let name = read_toml(&member.join(MANIFEST))?
-            .get("package")
-            .and_then(|package| Some(package.get("name")?.as_str()?.to_owned()));
-        search.visit(&member, package.map_or(root == *home, |package| name.as_deref() == Some(package)))?;
+    let replacements = root.manifest.get("replace").and_then(Value::as_table);
+    for overrides in inner_tables(root.manifest.get("patch")).chain(replacements) {
+        for dependency in overrides.values() {
+            search.follow(&root.folder, dependency, Use::Compiled)?;
+        }
     }
-    let patches = tables(root_manifest.get("patch"))
-        .flat_map(Table::values)
-        .chain(root_manifest.get("replace").and_then(Value::as_table).into_iter().flat_map(Table::values));
-    patches.into_iter().try_for_each(|patch| search.follow(&root, patch, true))?;
 
-    let lock = root.join("Cargo.lock");
+    let lock = root.folder.join("Cargo.lock");
     search.sources.add_path(build, &lock)?;
-    Ok((search.sources, lock.exists()))
+    Ok(LocalPackages { sources: search.sources, has_lock: lock.exists() })
 }
 
-fn texts(list: Option<&Value>) -> impl Iterator<Item = &str> {
-    list.and_then(Value::as_array).into_iter().flatten().filter_map(Value::as_str)
+fn text_in<'a>(manifest: &'a Table, table: &str, key: &str) -> Option<&'a str> {
+    manifest.get(table)?.get(key)?.as_str()
 }
 
-fn tables(table: Option<&Value>) -> impl Iterator<Item = &Table> {
-    table.and_then(Value::as_table).into_iter().flat_map(Table::values).filter_map(Value::as_table)
+impl Root {
+    /// One of the lists in `[workspace]`.
+    fn list(&self, key: &str) -> impl Iterator<Item = &str> {
+        let list = self.manifest.get("workspace").and_then(|workspace| workspace.get(key)?.as_array());
+        list.into_iter().flatten().filter_map(Value::as_str)
+    }
+
+    fn excludes(&self, package: &Path) -> bool {
+        let is_in = |key: &str| self.list(key).any(|path| package.starts_with(self.folder.join(path)));
+        package != self.folder && is_in("exclude") && !is_in("members")
+    }
+
+    fn dependency(&self, name: &str) -> Option<&Value> {
+        self.manifest.get("workspace")?.get("dependencies")?.get(name)
+    }
 }
 
 impl Search<'_> {
     /// The root of the Cargo workspace that a package belongs to. Its manifest is added to the sources.
-    fn workspace_of(&mut self, folder: &Path, manifest: &Table) -> Result<Option<(PathBuf, Table)>, Failure> {
-        let named = manifest.get("package").and_then(|package| package.get("workspace")?.as_str());
-        let candidates: Vec<PathBuf> = match named {
+    fn root_of(&mut self, folder: &Path, manifest: &Table) -> Result<Option<Root>, Failure> {
+        let candidates: Vec<PathBuf> = match text_in(manifest, "package", "workspace") {
             Some(path) => vec![self.sources.join(folder, Path::new(path))],
             None => folder.ancestors().map(Path::to_owned).collect(),
         };
-        for root in candidates.into_iter().filter(|root| root.join(MANIFEST).exists()) {
-            let manifest = read_toml(&root.join(MANIFEST))?;
-            let Some(workspace) = manifest.get("workspace") else { continue };
-            let lists = |key: &str| texts(workspace.get(key)).any(|path| folder.starts_with(root.join(path)));
-            if root == folder || !lists("exclude") || lists("members") {
-                self.sources.add_path(self.build, &root.join(MANIFEST))?;
-                return Ok(Some((root, manifest)));
+        for candidate in candidates.into_iter().filter(|candidate| candidate.join(MANIFEST).exists()) {
+            let root = Root { manifest: read_toml(&candidate.join(MANIFEST))?, folder: candidate };
+            if root.manifest.contains_key("workspace") && !root.excludes(folder) {
+                self.sources.add_path(self.build, &root.folder.join(MANIFEST))?;
+                return Ok(Some(root));
             }
         }
         Ok(None)
     }
 
-    fn follow(&mut self, from: &Path, dependency: &Value, is_compiled: bool) -> Result<(), Failure> {
+    /// The root's folder, and those that its `members` match.
+    fn members(&mut self, root: &Root) -> Vec<PathBuf> {
+        let escaped_root = glob::Pattern::escape(&root.folder.to_string_lossy());
+        let mut members = vec![root.folder.clone()];
+        for pattern in root.list("members") {
+            let Ok(matches) = glob::glob(&format!("{escaped_root}/{pattern}")) else { continue };
+            for folder in matches.flatten().filter(|folder| folder.join(MANIFEST).exists()) {
+                members.push(self.sources.join(&root.folder, folder.strip_prefix(&root.folder).unwrap_or(&folder)));
+            }
+        }
+        members
+    }
+
+    /// Visits a dependency of the manifest in `from`, if it is a local one.
+    fn follow(&mut self, from: &Path, dependency: &Value, usage: Use) -> Result<(), Failure> {
         let Some(path) = dependency.get("path").and_then(Value::as_str).map(Path::new) else { return Ok(()) };
         if path.is_absolute() {
             let message = format!(
@@ -93,36 +133,44 @@ impl Search<'_> {
             return Err(Failure::misuse(message, "make the path relative"));
         }
         let folder = self.sources.join(from, path);
-        // Cargo says best what is wrong with a dependency that is not there.
-        if folder.join(MANIFEST).exists() { self.visit(&folder, is_compiled) } else { Ok(()) }
+        // A missing dependency is left for Cargo to report.
+        if folder.join(MANIFEST).exists() { self.visit(&folder, usage) } else { Ok(()) }
     }
 
-    fn visit(&mut self, folder: &Path, is_compiled: bool) -> Result<(), Failure> {
-        if self.visited.get(folder).is_some_and(|was_compiled| *was_compiled || !is_compiled) {
+    fn visit(&mut self, folder: &Path, usage: Use) -> Result<(), Failure> {
+        if self.visited.get(folder).is_some_and(|earlier| *earlier >= usage) {
             return Ok(());
         }
-        let was_stubbed = self.visited.insert(folder.to_owned(), is_compiled).is_some();
-        let manifest = read_toml(&folder.join(MANIFEST))?;
-        let is_covered =
-            folder.starts_with(&self.build.workspace.path) && !was_stubbed && self.sources.has(&folder.join(MANIFEST));
-        if is_compiled && !is_covered && manifest.contains_key("package") {
-            self.sources.add_folder(self.build, folder, &NOT_SOURCES)?;
-        } else if !is_covered {
-            self.add_stubs(folder, &manifest);
+        let is_first_visit = self.visited.insert(folder.to_owned(), usage).is_none();
+        let manifest_path = folder.join(MANIFEST);
+        let manifest = read_toml(&manifest_path)?;
+        // On a second visit the sources have the manifest in any case, so that says nothing of the other files.
+        let has_files =
+            is_first_visit && folder.starts_with(&self.build.workspace.path) && self.sources.has(&manifest_path);
+        if !has_files {
+            if usage == Use::Compiled && manifest.contains_key("package") {
+                self.sources.add_folder(self.build, folder, &NOT_SOURCES)?;
+            } else {
+                self.add_stubs(folder, &manifest);
+            }
         }
-        self.sources.add_path(self.build, &folder.join(MANIFEST))?;
+        self.sources.add_path(self.build, &manifest_path)?;
+        self.follow_dependencies(folder, &manifest, usage)
+    }
 
-        let workspace = self.workspace_of(folder, &manifest)?;
-        for section in tables(manifest.get("target")).chain([&manifest]) {
-            for (kind, list) in section.iter().filter(|(kind, _)| kind.ends_with("dependencies")) {
-                let is_compiled = is_compiled && !kind.starts_with("dev");
-                for (name, dependency) in list.as_table().into_iter().flatten() {
-                    let inherited = workspace.as_ref().filter(|_| dependency.get("workspace").is_some());
-                    match inherited.and_then(|(root, manifest)| {
-                        Some((root, manifest.get("workspace")?.get("dependencies")?.get(name)?))
-                    }) {
-                        Some((root, dependency)) => self.follow(root, dependency, is_compiled)?,
-                        None => self.follow(folder, dependency, is_compiled)?,
+    fn follow_dependencies(&mut self, folder: &Path, manifest: &Table, usage: Use) -> Result<(), Failure> {
+        let root = self.root_of(folder, manifest)?;
+        for section in inner_tables(manifest.get("target")).chain([manifest]) {
+            for (kind, dependencies) in section.iter().filter(|(kind, _)| kind.ends_with("dependencies")) {
+                let usage = if kind.starts_with("dev") { Use::ManifestOnly } else { usage };
+                for (name, dependency) in dependencies.as_table().into_iter().flatten() {
+                    if dependency.get("workspace").is_some()
+                        && let Some(root) = &root
+                        && let Some(inherited) = root.dependency(name)
+                    {
+                        self.follow(&root.folder, inherited, usage)?;
+                    } else {
+                        self.follow(folder, dependency, usage)?;
                     }
                 }
             }
@@ -132,20 +180,30 @@ impl Search<'_> {
 
     /// Cargo refuses a manifest whose targets have no files.
     fn add_stubs(&mut self, folder: &Path, manifest: &Table) {
-        let mut paths = vec!["src/lib.rs".to_owned(), "src/main.rs".to_owned()];
-        paths.extend(manifest.get("lib").and_then(|lib| lib.get("path")?.as_str()).map(str::to_owned));
-        for (kind, place) in [("bin", "src/bin"), ("example", "examples"), ("test", "tests"), ("bench", "benches")] {
-            for target in manifest.get(kind).and_then(Value::as_array).into_iter().flatten() {
-                let name = target.get("name").and_then(Value::as_str).unwrap_or_default();
-                paths.extend([format!("{place}/{name}.rs"), format!("{place}/{name}/main.rs")]);
-                paths.extend(target.get("path").and_then(Value::as_str).map(str::to_owned));
-            }
+        let mut paths = Vec::new();
+        for path in possible_target_files(manifest) {
+            paths.push(self.sources.join(folder, Path::new(&path)));
         }
-        let mut unnamed: Vec<PathBuf> =
+        // Programs in src/bin need no entry in the manifest.
+        let mut programs: Vec<PathBuf> =
             folder.join("src/bin").read_dir().into_iter().flatten().flatten().map(|entry| entry.path()).collect();
-        unnamed.sort();
-        let unnamed = unnamed.into_iter().map(|path| if path.is_dir() { path.join("main.rs") } else { path });
-        let named: Vec<PathBuf> = paths.iter().map(|path| self.sources.join(folder, Path::new(path))).collect();
-        named.into_iter().chain(unnamed).filter(|path| path.is_file()).for_each(|path| self.sources.add_stub(path));
+        programs.sort();
+        paths.extend(programs.into_iter().map(|path| if path.is_dir() { path.join("main.rs") } else { path }));
+        for path in paths.into_iter().filter(|path| path.is_file()) {
+            self.sources.add_stub(path);
+        }
     }
+}
+
+fn possible_target_files(manifest: &Table) -> Vec<String> {
+    let mut paths = vec!["src/lib.rs".to_owned(), "src/main.rs".to_owned()];
+    paths.extend(text_in(manifest, "lib", "path").map(str::to_owned));
+    for (kind, folder) in [("bin", "src/bin"), ("example", "examples"), ("test", "tests"), ("bench", "benches")] {
+        for target in manifest.get(kind).and_then(Value::as_array).into_iter().flatten() {
+            let name = target.get("name").and_then(Value::as_str).unwrap_or_default();
+            paths.extend([format!("{folder}/{name}.rs"), format!("{folder}/{name}/main.rs")]);
+            paths.extend(target.get("path").and_then(Value::as_str).map(str::to_owned));
+        }
+    }
+    paths
 }

@@ -148,7 +148,7 @@ pub(crate) struct BuildFlags {
     /// The jobs, to which those that they need are added [default: all]
     #[arg(value_name = "JOB")]
     pub jobs: Vec<String>,
-    /// Run the builders anew
+    /// Run the builders again, even if their results are cached
     #[arg(long)]
     pub rebuild: bool,
     /// Exit with 2 if a base is not pinned in podwright.lock
@@ -163,7 +163,7 @@ pub(crate) struct BuildFlags {
 pub(crate) struct RunFlags {
     #[command(flatten)]
     pub build: BuildFlags,
-    /// Launch the named jobs anew, even if they have succeeded
+    /// Launch the named jobs again, even if they have succeeded
     #[arg(long)]
     pub rerun: bool,
     /// Take over that run's output folder
@@ -187,7 +187,7 @@ pub(crate) struct RunName {
 pub(crate) struct LogFlags {
     #[command(flatten)]
     pub name: RunName,
-    /// Go on until the run ends
+    /// Keep printing until the run ends
     #[arg(long)]
     pub follow: bool,
     /// Only these ranks

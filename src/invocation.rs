@@ -1,7 +1,6 @@
 //! One call of the program. A flag wins over its variable, and that over the workflow file.
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -12,36 +11,10 @@ use podwright_stages::{Explain, check_image, check_repository};
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{Common, CommonFlag};
+use crate::fatal::Fatal;
 use crate::terminal::{Terminal, Verbosity};
 
 pub(crate) const FILE_NAMES: [&str; 3] = ["podwright.yaml", "podwright.yml", "podwright.json"];
-
-/// What ends a command.
-pub(crate) enum Fatal {
-    Problems(Problems),
-    Failures(Vec<Failure>),
-}
-
-impl From<Problems> for Fatal {
-    fn from(problems: Problems) -> Self {
-        Self::Problems(problems)
-    }
-}
-
-impl From<Failure> for Fatal {
-    fn from(failure: Failure) -> Self {
-        Self::Failures(vec![failure])
-    }
-}
-
-impl fmt::Display for Fatal {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Problems(problems) => problems.fmt(out),
-            Self::Failures(failures) => failures.iter().map(Failure::to_string).collect::<Vec<_>>().join("\n").fmt(out),
-        }
-    }
-}
 
 pub(crate) struct Invocation {
     flags: Common,
@@ -86,12 +59,12 @@ impl Invocation {
                 .get(name)
                 .is_some_and(|value| !matches!(&*value.to_lowercase(), "" | "0" | "false" | "no" | "off"))
         };
-        let verbosity = match (flags.quiet, flags.verbose) {
-            (_, true) => Verbosity::Verbose,
-            (true, _) => Verbosity::Quiet,
-            _ if is_on("PODWRIGHT_VERBOSE") => Verbosity::Verbose,
-            _ if is_on("PODWRIGHT_QUIET") => Verbosity::Quiet,
-            _ => Verbosity::Normal,
+        let verbosity = if flags.verbose || (!flags.quiet && is_on("PODWRIGHT_VERBOSE")) {
+            Verbosity::Verbose
+        } else if flags.quiet || is_on("PODWRIGHT_QUIET") {
+            Verbosity::Quiet
+        } else {
+            Verbosity::Normal
         };
         let json = flags.json || is_on("PODWRIGHT_JSON");
         Self { terminal: Terminal::new(verbosity, json), json, flags, environment, interrupt: CancellationToken::new() }

@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod fatal;
 mod invocation;
 mod signals;
 mod summary;
@@ -18,7 +19,8 @@ use podwright_stages::Explain;
 use rustix::process::{Resource, WaitOptions, getrlimit, setrlimit, wait};
 
 use crate::arguments::{Arguments, Command};
-use crate::invocation::{Fatal, Invocation};
+use crate::fatal::Fatal;
+use crate::invocation::Invocation;
 use crate::signals::INTERRUPTED;
 use crate::summary::Summary;
 use crate::terminal::{Terminal, Verbosity};

@@ -22,10 +22,10 @@ pub(crate) async fn serve(extract::State(state): extract::State<Arc<Mutex<State>
 
 fn answer(state: &mut State, call: &Call) -> (Reply, Option<Fault>) {
     let fault = state.faults.next(call);
-    let mut reply = fault
-        .as_ref()
-        .and_then(Fault::replacement)
-        .unwrap_or_else(|| route(state, call).unwrap_or_else(|refusal| refusal));
+    let mut reply = match fault.as_ref().and_then(Fault::replacement) {
+        Some(reply) => reply,
+        None => route(state, call).unwrap_or_else(|refusal| refusal),
+    };
     if state.quirks.terse_replies && matches!(reply.status, 200 | 201) {
         reply.headers.retain(|(name, _)| !matches!(*name, "location" | "docker-content-digest"));
     }

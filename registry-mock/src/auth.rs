@@ -3,47 +3,9 @@
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::json;
 
+use crate::login::{Auth, Grant, Token};
 use crate::message::{Answer, Call, Reply, require};
 use crate::state::State;
-
-#[derive(Debug, Clone, Default)]
-pub enum Auth {
-    #[default]
-    Open,
-    /// `user:password`.
-    Basic(String),
-    Bearer(Bearer),
-}
-
-#[derive(Debug, Clone, Default)]
-pub struct Bearer {
-    /// `user:password`. With neither this nor an identity token, anyone gets any token.
-    pub login: Option<String>,
-    /// ACR: exchanged by POST.
-    pub identity_token: Option<String>,
-    pub anonymous_pulls: bool,
-    /// A token expires after this many requests, whatever it promised. Counting keeps clocks out of tests.
-    pub token_uses: Option<u32>,
-    /// The token comes as `access_token`.
-    pub oauth_field: bool,
-    /// Only writes are challenged.
-    pub open_reads: bool,
-    pub first_scope_only: bool,
-    /// Where tokens come from, if not from this registry.
-    pub realm: Option<String>,
-}
-
-pub(crate) struct Token {
-    /// Repository and action.
-    grants: Vec<(String, String)>,
-    uses: u32,
-}
-
-impl Token {
-    fn allows(&self, repo: &str, action: &str) -> bool {
-        self.grants.iter().any(|grant| grant.0 == repo && grant.1 == action)
-    }
-}
 
 fn has_login(call: &Call, login: &str) -> bool {
     call.header("authorization") == Some(&format!("Basic {}", BASE64_STANDARD.encode(login)))
@@ -110,12 +72,16 @@ pub(crate) fn issue_token(state: &mut State, call: &Call) -> Answer {
 
     let scopes = call.parameters("scope").join(" ");
     let scopes = scopes.split(' ').take(if bearer.first_scope_only { 1 } else { usize::MAX });
-    let grants = scopes
-        .filter_map(|scope| scope.strip_prefix("repository:")?.split_once(':'))
-        .flat_map(|(repo, actions)| actions.split(',').map(move |action| (repo.to_owned(), action.to_owned())))
-        .filter(|(_, action)| is_trusted || (bearer.anonymous_pulls && action == "pull"));
+    let mut grants = Vec::new();
+    for (repo, actions) in scopes.filter_map(|scope| scope.strip_prefix("repository:")?.split_once(':')) {
+        for action in actions.split(',') {
+            if is_trusted || (bearer.anonymous_pulls && action == "pull") {
+                grants.push(Grant { repo: repo.to_owned(), action: action.to_owned() });
+            }
+        }
+    }
     let name = format!("token-secret-{}", state.tokens.len());
-    state.tokens.insert(name.clone(), Token { grants: grants.collect(), uses: 0 });
+    state.tokens.insert(name.clone(), Token { grants, uses: 0 });
     let field = if bearer.oauth_field || is_exchange { "access_token" } else { "token" };
     Ok(Reply::json(200, json!({field: name, "expires_in": 300})))
 }

@@ -58,13 +58,18 @@ impl Faults {
             return Some(plan.fault.clone());
         }
         let (share, random) = self.random.as_mut()?;
-        (random.f64() < *share).then(|| match random.u8(..8) {
+        if random.f64() >= *share {
+            return None;
+        }
+        Some(match random.u8(..8) {
             0 => Fault::Reset,
             1 => Fault::LostReply,
             2 => Fault::ResetMidBody,
             3 => Fault::RetryAfter("0".to_owned()),
             4 => Fault::Status(500),
-            other => Fault::Status(497 + u16::from(other)),
+            5 => Fault::Status(502),
+            6 => Fault::Status(503),
+            _ => Fault::Status(504),
         })
     }
 }

@@ -5,6 +5,7 @@
 mod api;
 mod auth;
 mod fault;
+mod login;
 mod manifest;
 mod message;
 mod state;
@@ -19,8 +20,8 @@ use axum::serve::ListenerExt;
 use serde_json::json;
 use tokio::sync::oneshot;
 
-pub use auth::{Auth, Bearer};
 pub use fault::Fault;
+pub use login::{Auth, Bearer};
 use state::State;
 pub use state::{Logged, Quirks, digest_of};
 
@@ -133,7 +134,7 @@ impl Registry {
         self.state().faults.add(pattern, times, fault);
     }
 
-    /// Makes this share of all requests meet a passing fault.
+    /// Makes this share of all requests meet a temporary fault.
     pub fn fail_randomly(&self, share: f64, seed: u64) {
         self.state().faults.random = Some((share, fastrand::Rng::with_seed(seed)));
     }

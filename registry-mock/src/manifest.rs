@@ -74,8 +74,10 @@ fn check(state: &State, repo: &str, media_type: &str, manifest: &Value) -> Answe
     valid(manifest["schemaVersion"] == 2, "schemaVersion must be 2")?;
     valid(manifest["mediaType"] == media_type, "mediaType must be there and equal Content-Type")?;
     if INDEXES.contains(&media_type) {
-        let size = |entry: &Value| state.manifest(repo, &text(&entry["digest"])).map(|manifest| manifest.bytes.len());
-        return list("manifests")?.iter().try_for_each(|entry| is_here(entry, size(entry)));
+        for entry in list("manifests")? {
+            is_here(entry, state.manifest(repo, &text(&entry["digest"])).map(|manifest| manifest.bytes.len()))?;
+        }
+        return Ok(());
     }
     valid([OCI_MANIFEST, DOCKER_MANIFEST].contains(&media_type), "unknown media type")?;
     let other_family = if media_type == OCI_MANIFEST { "application/vnd.docker." } else { "application/vnd.oci." };

@@ -5,8 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use axum::body::Bytes;
 use sha2::{Digest, Sha256};
 
-use crate::auth::{Auth, Token};
 use crate::fault::Faults;
+use crate::login::{Auth, Token};
 
 #[derive(Debug, Clone)]
 pub struct Logged {

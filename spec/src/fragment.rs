@@ -26,8 +26,15 @@ pub(crate) fn typed(text: &str, key: &str, parent: &str) -> Value {
         return text.into();
     }
     let octal = text.strip_prefix("0o").or(text.strip_prefix('0')).filter(|_| matches!(key, "mode" | "defaultMode"));
-    let number = octal.and_then(|digits| i64::from_str_radix(digits, 8).ok()).or(text.parse().ok());
-    number.map(Value::from).or(text.to_lowercase().parse::<bool>().ok().map(Value::from)).unwrap_or_else(|| text.into())
+    if let Some(mode) = octal.and_then(|digits| i64::from_str_radix(digits, 8).ok()) {
+        mode.into()
+    } else if let Ok(number) = text.parse::<i64>() {
+        number.into()
+    } else if let Ok(flag) = text.to_lowercase().parse::<bool>() {
+        flag.into()
+    } else {
+        text.into()
+    }
 }
 
 /// Maps merge by key and lists of named things by name; a null removes. Tolerations add up, other lists are replaced.

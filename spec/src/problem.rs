@@ -54,6 +54,7 @@ impl Source {
             let hint = "keep data in a workspace, and repeat settings with `defaults` or anchors";
             return Err(Self::refuse(path, "is larger than the limit of 1 MiB", hint));
         }
+        // A byte order mark overrides this. Without one, UTF-16 shows in the zero byte of the first letter.
         let guess = match bytes {
             [0, _, ..] => encoding_rs::UTF_16BE,
             [_, 0, ..] => encoding_rs::UTF_16LE,

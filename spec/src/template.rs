@@ -1,6 +1,7 @@
 //! Text with `${{ }}` expressions. What an expression yields is never read as an expression again.
 
-use crate::values::{Fault, suggest};
+use crate::suggestions::suggest;
+use crate::values::Fault;
 
 /// A value known only at launch.
 #[derive(Clone, Debug, PartialEq, Eq)]

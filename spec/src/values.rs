@@ -4,8 +4,6 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub(crate) use crate::suggestions::suggest;
-
 /// What `gpu` stands for among a role's resources.
 pub const GPU: &str = "nvidia.com/gpu";
 
@@ -39,16 +37,31 @@ pub(crate) fn seconds(text: &str) -> Result<u64, Fault> {
 
 /// A Kubernetes quantity, such as `500m`, `2`, `1e3` or `256Gi`.
 pub fn parse_quantity(text: &str) -> Option<f64> {
-    let power = |base: f64, units: &[&str]| {
-        units.iter().zip(1..).find_map(|(unit, exponent)| Some((text.strip_suffix(unit)?, base.powi(exponent))))
-    };
-    let scaled = power(1024.0, &["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"])
-        .or_else(|| power(1000.0, &["k", "M", "G", "T", "P", "E"]))
-        .or_else(|| power(0.001, &["m", "u", "n"]));
-    let (number, scale) = scaled.unwrap_or((text, 1.0));
-    let allowed = |c: char| c.is_ascii_digit() || c == '.' || (scaled.is_none() && "eE+-".contains(c));
+    let (number, scale) = split_unit(text).unwrap_or((text, 1.0));
+    // An exponent does not go with a unit.
+    let other_characters = if number == text { ".eE+-" } else { "." };
+    if !number.chars().all(|c| c.is_ascii_digit() || other_characters.contains(c)) {
+        return None;
+    }
     let value = number.parse::<f64>().ok()? * scale;
-    (number.chars().all(allowed) && value.is_finite() && value.is_sign_positive()).then_some(value)
+    if value.is_finite() && value.is_sign_positive() { Some(value) } else { None }
+}
+
+/// The number before a quantity's unit, and what the unit multiplies it by.
+fn split_unit(text: &str) -> Option<(&str, f64)> {
+    let series: [(f64, &[&str]); 3] = [
+        (1024.0, &["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"]),
+        (1000.0, &["k", "M", "G", "T", "P", "E"]),
+        (0.001, &["m", "u", "n"]),
+    ];
+    for (base, units) in series {
+        for (unit, exponent) in units.iter().zip(1..) {
+            if let Some(number) = text.strip_suffix(unit) {
+                return Some((number, base.powi(exponent)));
+            }
+        }
+    }
+    None
 }
 
 pub(crate) fn count(text: &str) -> Result<u32, Fault> {
@@ -67,6 +80,7 @@ pub(crate) fn index_range(text: &str) -> Result<RangeInclusive<u32>, Fault> {
     }
 }
 
+/// `edge` says which characters may stand anywhere, and `inner` lists those that may not be first or last.
 fn is_word(text: &str, longest: usize, edge: fn(char) -> bool, inner: &str) -> bool {
     text.len() <= longest
         && text.starts_with(edge)

@@ -67,13 +67,15 @@ impl Node {
     }
 }
 
-/// The documents of `text`, less the empty ones.
+/// The documents of `text`, without the empty ones.
 pub(crate) fn parse(text: &str) -> Result<Vec<Node>, Problem> {
     let mut builder = Builder { text, anchors: HashMap::new(), nodes: 0, bytes: 0 };
     let mut events = Parser::new_from_str(text);
     let mut documents = Vec::new();
     while let Some(node) = builder.node(&mut events, 0).map_err(|problem| pasted_space(text).unwrap_or(problem))? {
-        documents.extend((!node.is_null()).then_some(node));
+        if !node.is_null() {
+            documents.push(node);
+        }
     }
     Ok(documents)
 }
@@ -119,9 +121,9 @@ impl<'a> Builder<'a> {
                 _ => continue,
             };
             let node = Node { span, value };
-            self.spend(1, node.text().map_or(0, str::len), depth, span)?;
+            self.count_size(1, node.text().map_or(0, str::len), depth, span)?;
             if anchor != 0 {
-                self.spend_on_copy(&node, depth, span)?;
+                self.count_copy(&node, depth, span)?;
                 self.anchors.insert(anchor, node.clone());
             }
             return Ok(Some(node));
@@ -135,26 +137,33 @@ impl<'a> Builder<'a> {
         depth: usize,
         span: Span,
     ) -> Result<Vec<Node>, Problem> {
-        self.spend(0, 0, depth, span)?;
-        std::iter::from_fn(|| self.node(events, depth + 1).transpose()).collect()
+        self.count_size(0, 0, depth, span)?;
+        let mut children = Vec::new();
+        while let Some(child) = self.node(events, depth + 1)? {
+            children.push(child);
+        }
+        Ok(children)
     }
 
     fn alias(&mut self, anchor: usize, depth: usize, span: Span) -> Result<Node, Problem> {
         let hint = "an alias must come after the end of its anchor";
         let node =
             self.anchors.get(&anchor).cloned().ok_or_else(|| Problem::at(span, "this alias holds itself", hint))?;
-        self.spend_on_copy(&node, depth, span)?;
+        self.count_copy(&node, depth, span)?;
         Ok(node)
     }
 
-    fn spend_on_copy(&mut self, node: &Node, depth: usize, span: Span) -> Result<(), Problem> {
+    fn count_copy(&mut self, node: &Node, depth: usize, span: Span) -> Result<(), Problem> {
         let keys: usize = node.entries().iter().map(|entry| entry.key.len()).sum();
-        self.spend(1, keys + node.text().map_or(0, str::len), depth, span)?;
-        let mut children = node.items().iter().chain(node.entries().iter().map(|entry| &entry.node));
-        children.try_for_each(|child| self.spend_on_copy(child, depth + 1, span))
+        self.count_size(1, keys + node.text().map_or(0, str::len), depth, span)?;
+        for child in node.items().iter().chain(node.entries().iter().map(|entry| &entry.node)) {
+            self.count_copy(child, depth + 1, span)?;
+        }
+        Ok(())
     }
 
-    fn spend(&mut self, nodes: usize, bytes: usize, depth: usize, span: Span) -> Result<(), Problem> {
+    /// Adds to the totals, and fails once the file passes a limit.
+    fn count_size(&mut self, nodes: usize, bytes: usize, depth: usize, span: Span) -> Result<(), Problem> {
         self.nodes += nodes;
         self.bytes += bytes;
         if depth > limits::DEPTH {

@@ -13,7 +13,8 @@ use podwright_stages::Explain;
 use serde_json::json;
 
 use crate::arguments::GcFlags;
-use crate::invocation::{Fatal, Invocation};
+use crate::fatal::Fatal;
+use crate::invocation::Invocation;
 use crate::summary::Summary;
 use crate::terminal::counted;
 

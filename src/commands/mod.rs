@@ -13,7 +13,8 @@ use podwright_spec::{RunLocation, Source, import_kubeflow, json_schema};
 use serde_json::json;
 
 use crate::arguments::{Arguments, Command};
-use crate::invocation::{Fatal, Invocation};
+use crate::fatal::Fatal;
+use crate::invocation::Invocation;
 use crate::summary::{JobSummary, Summary};
 use crate::terminal::counted;
 

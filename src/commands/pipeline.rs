@@ -11,7 +11,8 @@ use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
 
 use super::{runs, show};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
-use crate::invocation::{Fatal, Invocation, own_program};
+use crate::fatal::Fatal;
+use crate::invocation::{Invocation, own_program};
 use crate::summary::{JobSummary, RenderedObjects, Summary};
 use crate::terminal::{draw_graph, stage_table};
 

@@ -12,7 +12,8 @@ use podwright_stages::{Explain, failure_of};
 use serde_json::json;
 
 use crate::arguments::LogFlags;
-use crate::invocation::{Fatal, Invocation};
+use crate::fatal::Fatal;
+use crate::invocation::Invocation;
 use crate::summary::{JobSummary, Summary};
 use crate::terminal::{counted, run_details, run_table};
 

@@ -30,7 +30,7 @@ use self::output::{Output, Stream, WriteError};
 pub(crate) use self::phrases::counted;
 pub(crate) use self::step_summary::append_step_summary;
 pub(crate) use self::tables::{run_details, run_table, stage_table};
-use crate::invocation::Fatal;
+use crate::fatal::Fatal;
 use crate::summary::Summary;
 
 const FRAME: Duration = Duration::from_millis(100);

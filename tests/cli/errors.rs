@@ -51,7 +51,7 @@ fn every_mistake_is_shown_with_its_line_and_a_hint_before_any_work() {
        ┌─ podwright.yaml:13:15
     13 │       - name: worker
        │               ^^^^^^
-    hint: to give single ranks of a role other settings, use `overrides`; or name the roles apart
+    hint: to give single ranks of a role other settings, use `overrides`; or give the roles different names
 
     error: the key `node` is repeated
        ┌─ podwright.yaml:15:9

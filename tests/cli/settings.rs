@@ -121,3 +121,26 @@ fn a_flag_that_the_command_does_not_use_gets_a_warning() {
     project.set("PODWRIGHT_SET", "word=a").set("PODWRIGHT_NAMESPACE", "team");
     project.run("status").ok().never_says("warning");
 }
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_cluster_run_is_found_and_cancelled_without_its_required_param() {
+    let project = Project::new(
+        "version: 1
+name: w
+backend: kubernetes
+kubernetes: {namespace: NAMESPACE}
+params: {lr: null}
+jobs: {j: {roles: [{name: x, image: '{bases}/debian:1', command: 'echo ${{ params.lr }}; exec sleep 600'}]}}
+",
+    );
+    let mut cluster = project.on_cluster();
+    cluster.project.env.retain(|name, _| name != "PODWRIGHT_BACKEND" && name != "PODWRIGHT_NAMESPACE");
+    cluster.replace("podwright.yaml", "NAMESPACE", &cluster.namespace);
+    let mut launcher = cluster.spawn("run --set lr=0.25");
+    launcher.wait_for("] 0.25");
+
+    let run = cluster.summary("status").0["runs"][0]["run"].as_str().unwrap().to_owned();
+    assert_eq!(cluster.summary(&format!("cancel {run}")).0["status"], "cancelled");
+    launcher.finish().exits(1).says("cancelled");
+}

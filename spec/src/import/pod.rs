@@ -1,14 +1,14 @@
 //! Turns a pod template into a role's settings. What has no setting of its own goes into `pod`.
 
-use super::manifest::{Manifest, Notes};
-use super::write::{Map, Out};
+use super::unread::{Notes, UnreadKeys};
+use super::write::{Map, Yaml};
 use crate::problem::Problem;
 use crate::values::{GPU, parse_quantity};
 use crate::yaml::Node;
 
 /// What becomes of the container's command.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Start {
+pub(super) enum CommandUse {
     AsWritten,
     /// Podwright's script runs it, so the image's entrypoint does not.
     Wrapped,
@@ -19,30 +19,30 @@ pub(super) enum Start {
 pub(super) fn convert(
     template: &Node,
     container_name: &str,
-    start: Start,
+    command_use: CommandUse,
     role: &mut Map,
     notes: &mut Notes,
 ) -> Result<(), Problem> {
     let missing = |what: &str| Problem::at(template.span, format!("this pod template has no {what}"), "add it");
-    let mut parts = Manifest::new(template);
-    let mut spec = Manifest::new(parts.take("spec").ok_or_else(|| missing("`spec`"))?);
+    let mut parts = UnreadKeys::new(template);
+    let mut spec = UnreadKeys::new(parts.take("spec").ok_or_else(|| missing("`spec`"))?);
     let containers = spec.items("containers");
     let position = containers.iter().position(|node| name_of(node) == Some(container_name)).unwrap_or(0);
     let node = containers.get(position).ok_or_else(|| missing("container"))?;
-    let mut container = Manifest::new(node);
+    let mut container = UnreadKeys::new(node);
     // The rest of the container, which stays in Kubernetes' own words.
     let mut main = Map::default();
 
     container.skip(&["name"]);
-    role.set("image", Out::of(container.take("image").ok_or_else(|| missing("image"))?));
-    command(&mut container, start, role, &mut main, notes);
+    role.set("image", Yaml::copy(container.take("image").ok_or_else(|| missing("image"))?));
+    command(&mut container, command_use, role, &mut main, notes);
     copy(&mut container, "workingDir", role);
     variables(&mut container, role, &mut main);
     if let Some(node) = container.take("resources") {
         resources(node, role, &mut main);
     }
     if let Some(node) = spec.take("nodeName") {
-        role.set("node", Out::of(node));
+        role.set("node", Yaml::copy(node));
     }
     copy(&mut spec, "nodeSelector", role);
     copy(&mut spec, "tolerations", role);
@@ -50,12 +50,12 @@ pub(super) fn convert(
         volumes(&mut spec, &mut container, role, notes);
     }
     if let Some(node) = parts.take("metadata") {
-        let mut metadata = Manifest::new(node);
+        let mut metadata = UnreadKeys::new(node);
         copy(&mut metadata, "labels", role);
         copy(&mut metadata, "annotations", role);
-        metadata.finish(notes);
+        metadata.report_rest(notes);
     }
-    parts.finish(notes);
+    parts.report_rest(notes);
     if let Some(policy) = container.take("imagePullPolicy") {
         notes.add(
             policy.span,
@@ -67,14 +67,21 @@ pub(super) fn convert(
         notes.add(policy.span, "a pod's own `restartPolicy` does not carry over", "`restarts` restarts the whole gang");
     }
 
-    container.rest().into_iter().for_each(|entry| main.set(&entry.key, Out::of(&entry.node)));
-    let others = containers.iter().enumerate().filter(|(other, _)| *other != position).map(|(_, node)| Out::of(node));
-    let main = (!main.is_empty()).then(|| Out::Map(main.named("main")));
+    main.copy_entries(&container.rest());
+    let mut kept_containers = Vec::new();
+    if !main.is_empty() {
+        kept_containers.push(Yaml::Map(main.named("main")));
+    }
+    for (other, node) in containers.iter().enumerate() {
+        if other != position {
+            kept_containers.push(Yaml::copy(node));
+        }
+    }
     let mut rest = Map::default();
-    spec.rest().into_iter().for_each(|entry| rest.set(&entry.key, Out::of(&entry.node)));
-    rest.set_filled("containers", Out::List(main.into_iter().chain(others).collect()));
+    rest.copy_entries(&spec.rest());
+    rest.set_unless_empty("containers", Yaml::List(kept_containers));
     if !rest.is_empty() {
-        role.child("pod").set("spec", Out::Map(rest));
+        role.child("pod").set("spec", Yaml::Map(rest));
     }
     Ok(())
 }
@@ -83,9 +90,9 @@ fn name_of(node: &Node) -> Option<&str> {
     node.get("name")?.text()
 }
 
-fn copy(from: &mut Manifest, key: &str, to: &mut Map) {
+fn copy(from: &mut UnreadKeys, key: &str, to: &mut Map) {
     if let Some(node) = from.take(key) {
-        to.set_filled(key, Out::of(node));
+        to.set_unless_empty(key, Yaml::copy(node));
     }
 }
 
@@ -94,75 +101,75 @@ fn is_expanded(node: &Node) -> bool {
     node.text().is_some_and(|text| text.contains("$(") || text.contains("$$"))
 }
 
-fn command(container: &mut Manifest, start: Start, role: &mut Map, main: &mut Map, notes: &mut Notes) {
-    let (program, arguments) = match (start, container.items("command"), container.items("args")) {
-        (Start::Replaced, ..) => return,
-        (Start::Wrapped, [], arguments @ [first, ..]) => {
+fn command(container: &mut UnreadKeys, command_use: CommandUse, role: &mut Map, main: &mut Map, notes: &mut Notes) {
+    let (program, arguments) = match (command_use, container.items("command"), container.items("args")) {
+        (CommandUse::Replaced, ..) => return,
+        (CommandUse::Wrapped, [], arguments @ [first, ..]) => {
             let hint = "if the entrypoint sets up MPI's environment, put it at the start of `command`";
             notes.add(first.span, "these `args` became the command, and the image's entrypoint does not run", hint);
             (arguments, &[][..])
         }
         (_, program, arguments) => (program, arguments),
     };
-    let words = |nodes: &[Node]| nodes.iter().map(Out::of).collect::<Vec<Out>>();
+    let words = |nodes: &[Node]| nodes.iter().map(Yaml::copy).collect::<Vec<Yaml>>();
     if program.is_empty() {
         // Arguments alone go to the image's entrypoint, which `command` would replace.
-        main.set_filled("args", Out::List(words(arguments)));
+        main.set_unless_empty("args", Yaml::List(words(arguments)));
     } else if program.iter().chain(arguments).any(is_expanded) {
-        role.set("command", Out::List(words(&program[..1])));
-        main.set_filled("args", Out::List([words(&program[1..]), words(arguments)].concat()));
+        role.set("command", Yaml::List(words(&program[..1])));
+        main.set_unless_empty("args", Yaml::List([words(&program[1..]), words(arguments)].concat()));
     } else {
-        role.set("command", Out::List([words(program), words(arguments)].concat()));
+        role.set("command", Yaml::List([words(program), words(arguments)].concat()));
     }
 }
 
-fn variables(container: &mut Manifest, role: &mut Map, main: &mut Map) {
+fn variables(container: &mut UnreadKeys, role: &mut Map, main: &mut Map) {
     let mut kept = Vec::new();
     for variable in container.items("env") {
         let value = variable.get("value");
         match name_of(variable) {
             Some(name) if variable.get("valueFrom").is_none() && !value.is_some_and(is_expanded) => {
-                role.child("env").set(name, value.map_or_else(|| Out::text(""), Out::of));
+                role.child("env").set(name, value.map_or_else(|| Yaml::text(""), Yaml::copy));
             }
-            _ => kept.push(Out::of(variable)),
+            _ => kept.push(Yaml::copy(variable)),
         }
     }
-    main.set_filled("env", Out::List(kept));
+    main.set_unless_empty("env", Yaml::List(kept));
 
     let (mut secrets, mut kept) = (Vec::new(), Vec::new());
     for source in container.items("envFrom") {
         let secret =
             source.get("secretRef").filter(|secret| secret.entries().len() == 1 && source.entries().len() == 1);
         match secret.and_then(|secret| secret.get("name")) {
-            Some(name) => secrets.push(Out::of(name)),
-            None => kept.push(Out::of(source)),
+            Some(name) => secrets.push(Yaml::copy(name)),
+            None => kept.push(Yaml::copy(source)),
         }
     }
-    role.set_filled("secrets", Out::List(secrets));
-    main.set_filled("envFrom", Out::List(kept));
+    role.set_unless_empty("secrets", Yaml::List(secrets));
+    main.set_unless_empty("envFrom", Yaml::List(kept));
 }
 
-/// `resources` sets request and limit alike, so only such pairs go there.
+/// `resources` sets request and limit to the same amount, so only such pairs go there.
 fn resources(node: &Node, role: &mut Map, main: &mut Map) {
     let amount = |side: &str, name: &str| node.get(side)?.get(name)?.text().and_then(parse_quantity);
-    let is_alike = |name: &str| {
+    let is_same_amount = |name: &str| {
         amount("limits", name).is_some_and(|limit| amount("requests", name).is_none_or(|request| request == limit))
     };
     for side in node.entries() {
         if !matches!(side.key.as_str(), "limits" | "requests") {
-            main.child("resources").set(&side.key, Out::of(&side.node));
+            main.child("resources").set(&side.key, Yaml::copy(&side.node));
         }
         for entry in side.node.entries() {
-            if !is_alike(&entry.key) {
-                main.child("resources").child(&side.key).set(&entry.key, Out::of(&entry.node));
+            if !is_same_amount(&entry.key) {
+                main.child("resources").child(&side.key).set(&entry.key, Yaml::copy(&entry.node));
             } else if side.key == "limits" {
-                role.child("resources").set(if entry.key == GPU { "gpu" } else { &entry.key }, Out::of(&entry.node));
+                role.child("resources").set(if entry.key == GPU { "gpu" } else { &entry.key }, Yaml::copy(&entry.node));
             }
         }
     }
 }
 
-fn volumes(spec: &mut Manifest, container: &mut Manifest, role: &mut Map, notes: &mut Notes) {
+fn volumes(spec: &mut UnreadKeys, container: &mut UnreadKeys, role: &mut Map, notes: &mut Notes) {
     let (sources, mounts) = (spec.items("volumes"), container.items("volumeMounts"));
     let mut volumes = Vec::new();
     for mount in mounts {
@@ -170,16 +177,21 @@ fn volumes(spec: &mut Manifest, container: &mut Manifest, role: &mut Map, notes:
             notes.add(mount.span, "this mount names no volume, and is left out", "add it to the role's `volumes`");
             continue;
         };
-        let (mut volume, mut mount) = (Map::default(), Manifest::new(mount));
+        let (mut volume, mut mount) = (Map::default(), UnreadKeys::new(mount));
         // Mounts of one name share one volume.
         let is_shared = mounts.iter().filter(|other| name_of(other) == name_of(source)).count() > 1;
         for entry in source.entries().iter().filter(|entry| entry.key != "name" || is_shared) {
-            volume.set(&entry.key, if entry.node.is_null() { Out::Map(Map::default()) } else { Out::of(&entry.node) });
+            volume.set(
+                &entry.key,
+                if entry.node.is_null() { Yaml::Map(Map::default()) } else { Yaml::copy(&entry.node) },
+            );
         }
         mount.skip(&["name"]);
-        ["mountPath", "subPath", "readOnly"].into_iter().for_each(|key| copy(&mut mount, key, &mut volume));
-        mount.finish(notes);
-        volumes.push(Out::Map(volume));
+        for key in ["mountPath", "subPath", "readOnly"] {
+            copy(&mut mount, key, &mut volume);
+        }
+        mount.report_rest(notes);
+        volumes.push(Yaml::Map(volume));
     }
     for source in sources.iter().filter(|source| !mounts.iter().any(|mount| name_of(mount) == name_of(source))) {
         notes.add(
@@ -188,5 +200,5 @@ fn volumes(spec: &mut Manifest, container: &mut Manifest, role: &mut Map, notes:
             "add it to the role's `volumes` if it is needed",
         );
     }
-    role.set_filled("volumes", Out::List(volumes));
+    role.set_unless_empty("volumes", Yaml::List(volumes));
 }

@@ -1,10 +1,9 @@
 //! Reads a role's `image`: a base's name, a base with steps, or a Dockerfile.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use super::Scope;
-use super::reader::{Fields, Reader, any_text, some_text};
+use super::reader::{Fields, Reader, some_text};
 use crate::base::{Base, Dockerfile, Steps};
 use crate::schema;
 use crate::values::{self, Fault};
@@ -77,13 +76,7 @@ fn read_dockerfile(reader: &mut Reader, fields: &Fields, root: &Path) -> Option<
         if path.is_dir() { Ok(path) } else { Err(Fault::not(text, "a folder", "name the folder that COPY reads")) }
     });
     let target = reader.value(fields.get("target"), values::file_name);
-    let mut args = BTreeMap::new();
-    for entry in reader.entries(fields.get("args")) {
-        let name = reader.check(entry.key_span, values::variable_name(&entry.key));
-        if let (Some(name), Some(value)) = (name, reader.value(Some(&entry.node), any_text)) {
-            args.insert(name, value);
-        }
-    }
+    let args = reader.variables(fields.get("args"));
     let (name, path) = file?;
     let context = context.unwrap_or_else(|| path.parent().unwrap_or(root).to_owned());
     Some(Dockerfile { name, path, context, target, args })

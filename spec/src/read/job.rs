@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet};
 
 use super::Scope;
 use super::reader::{Reader, word};
-use super::role::{Group, Role};
+use super::role::{Role, RoleSettings};
 use crate::model::{Framework, GangScheduling, Job, Policy, Scheduler};
 use crate::schema;
-use crate::values::{self, Fault, suggest};
+use crate::suggestions::suggest;
+use crate::values::{self, Fault};
 use crate::yaml::{Entry, Node};
 
 /// A rank that never starts would otherwise hold its peers' GPUs for ever. A gang scheduler holds none while it queues.
@@ -15,10 +16,11 @@ const DEFAULT_START_TIMEOUT_SECONDS: u64 = 30 * 60;
 const MOST_PROCESSES: u32 = 4096;
 
 pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
-    let faults = reader.faults;
+    let faults_before = reader.faults;
     reader.check(entry.key_span, values::name(&entry.key));
     let fields = reader.fields(&entry.node, schema::JOB, "a job");
     let gang = fields.get("gang").and_then(|node| gang(reader, node));
+    let default_start_timeout = if gang.is_none() { Some(DEFAULT_START_TIMEOUT_SECONDS) } else { None };
     let policy = Policy {
         framework: reader
             .value(fields.get("framework"), word(Framework::WORDS, Framework::from_word))
@@ -27,8 +29,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
         exclusive: reader.value(fields.get("exclusive"), values::boolean).unwrap_or(false),
         restarts: reader.value(fields.get("restarts"), values::count).unwrap_or(0),
         timeout_seconds: reader.value(fields.get("timeout"), values::seconds),
-        start_timeout_seconds: (reader.value(fields.get("startTimeout"), values::seconds))
-            .or(gang.is_none().then_some(DEFAULT_START_TIMEOUT_SECONDS)),
+        start_timeout_seconds: reader.value(fields.get("startTimeout"), values::seconds).or(default_start_timeout),
         gang,
     };
     let needs = reader.values(fields.get("needs"), |name| {
@@ -41,21 +42,28 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
     let cache = reader.value(fields.get("cache"), values::boolean).unwrap_or(true);
     let mut job = Job { name: entry.key.clone(), needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };
 
-    let defaults = fields.get("defaults").map_or_else(Group::default, |node| {
+    let defaults = fields.get("defaults").map_or_else(RoleSettings::default, |node| {
         let fields = reader.fields(node, schema::DEFAULTS, "`defaults`");
-        Group::read(reader, &fields, scope)
+        RoleSettings::read(reader, &fields, scope)
     });
     let roles = reader.items(fields.get("roles")).iter();
     let mut roles: Vec<Role> = roles.filter_map(|node| Role::read(reader, node, &defaults, scope)).collect();
     let mut names = HashSet::new();
-    for role in roles.iter().filter(|role| !names.insert(role.name.clone())) {
-        let hint = "to give single ranks of a role other settings, use `overrides`; or name the roles apart";
-        reader.fault(role.span, format!("there are two roles named {:?}", role.name), hint);
+    for role in &roles {
+        if !names.insert(role.name.clone()) {
+            let hint =
+                "to give single ranks of a role other settings, use `overrides`; or give the roles different names";
+            reader.fault(role.span, format!("there are two roles named {:?}", role.name), hint);
+        }
     }
     roles.sort_by_key(|role| role.helper);
-    roles.iter().try_for_each(|role| role.expand(reader, &defaults, scope, &mut job));
+    for role in &roles {
+        if role.expand(reader, &defaults, scope, &mut job).is_none() {
+            break;
+        }
+    }
 
-    if reader.faults == faults && job.ranks.iter().all(|rank| rank.helper) {
+    if reader.faults == faults_before && job.ranks.iter().all(|rank| rank.helper) {
         let message = format!("job {:?} has no rank whose exit ends it", job.name);
         reader.fault(entry.key_span, message, "give it a role that is not a helper, with at least one replica");
     }
@@ -98,7 +106,11 @@ fn check_pins(reader: &mut Reader, job: &Job) {
         if let Some(other) = pinned.insert(node, rank) {
             let pair = format!("{}-{} and {}-{}", other.role, other.index, rank.role, rank.index);
             let message = format!("{pair} are both pinned to {node}, which `{rule}` forbids");
-            return reader.fault(job.shapes[rank.shape].span, message, format!("pin them apart, or remove `{rule}`"));
+            return reader.fault(
+                job.shapes[rank.shape].span,
+                message,
+                format!("pin them to different nodes, or remove `{rule}`"),
+            );
         }
     }
 }
@@ -107,9 +119,9 @@ fn check_processes(reader: &mut Reader, job: &Job) {
     let is_mpi = job.policy.framework == Framework::Mpi;
     for (number, rank) in job.ranks.iter().enumerate() {
         let shape = &job.shapes[rank.shape];
-        let launches = is_mpi && number == 0;
+        let is_launcher = is_mpi && number == 0;
         let (message, hint) = match shape.settings.processes {
-            0 if !launches => ("`processes: 0` is only for rank 0 of an MPI job", "give this role at least 1"),
+            0 if !is_launcher => ("`processes: 0` is only for rank 0 of an MPI job", "give this role at least 1"),
             0 if job.ranks.iter().filter(|rank| !rank.helper).count() == 1 => {
                 ("this MPI job has no slot to compute in", "add workers, or give rank 0 `processes`")
             }
@@ -117,7 +129,7 @@ fn check_processes(reader: &mut Reader, job: &Job) {
             2.. if !rank.helper && matches!(job.policy.framework, Framework::Tensorflow | Framework::Jax) => {
                 ("TensorFlow and JAX run one process in each pod", "use `replicas` for more")
             }
-            _ if launches && shape.settings.command.is_none() => {
+            _ if is_launcher && shape.settings.command.is_none() => {
                 ("rank 0 of an MPI job needs a `command`", "write `command: [mpirun, ./program]`")
             }
             _ => continue,

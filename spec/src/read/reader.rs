@@ -8,7 +8,7 @@ use crate::problem::{Problem, Span};
 use crate::schema::{self, Table};
 use crate::suggestions::{nearest, suggest};
 use crate::template::Template;
-use crate::values::Fault;
+use crate::values::{Fault, variable_name};
 use crate::yaml::{Entry, Node, Value};
 use crate::{fragment, limits};
 
@@ -93,9 +93,9 @@ impl Reader {
         self.fault(node.span, format!("expected {what}, but found {}", node.kind()), hint);
     }
 
-    /// Counts text that params and overrides multiply.
-    pub(super) fn spend(&mut self, bytes: usize, span: Span) -> Option<()> {
-        let result = spend(&mut self.expanded_bytes, bytes);
+    /// Counts text that params and overrides multiply. `None` once it passes the limit.
+    pub(super) fn count_size(&mut self, bytes: usize, span: Span) -> Option<()> {
+        let result = count_size(&mut self.expanded_bytes, bytes);
         self.check_size(span, result)
     }
 
@@ -112,12 +112,16 @@ impl Reader {
             self.expected(node, "a map", "write `key: value` on indented lines, with a space after each colon");
         }
         let mut seen = HashSet::new();
-        let (first, repeated): (Vec<_>, Vec<_>) = node.entries().iter().partition(|entry| seen.insert(&entry.key));
-        for entry in repeated {
-            let hint = "keep one; to give single ranks of a role other settings, use `overrides`";
-            self.fault(entry.key_span, format!("the key `{}` is repeated", entry.key), hint);
+        let mut entries = Vec::new();
+        for entry in node.entries() {
+            if seen.insert(&entry.key) {
+                entries.push(entry);
+            } else {
+                let hint = "keep one; to give single ranks of a role other settings, use `overrides`";
+                self.fault(entry.key_span, format!("the key `{}` is repeated", entry.key), hint);
+            }
         }
-        first
+        entries
     }
 
     pub(super) fn fields<'a>(&mut self, node: &'a Node, table: Table, what: &str) -> Fields<'a> {
@@ -182,7 +186,7 @@ impl Reader {
                 return Err(unset_param(name));
             }
             self.used_params.insert(name.to_owned());
-            spend(&mut self.expanded_bytes, value.len())?;
+            count_size(&mut self.expanded_bytes, value.len())?;
             Ok(value.as_str())
         });
         self.check_size(node.span, template)
@@ -202,6 +206,18 @@ impl Reader {
 
     pub(super) fn values<T>(&mut self, node: Option<&Node>, parse: impl Fn(&str) -> Result<T, Fault>) -> Vec<T> {
         self.items(node).iter().filter_map(|item| self.value(Some(item), &parse)).collect()
+    }
+
+    /// A map of variables' names and values.
+    pub(super) fn variables(&mut self, node: Option<&Node>) -> BTreeMap<String, String> {
+        let mut variables = BTreeMap::new();
+        for entry in self.entries(node) {
+            let name = self.check(entry.key_span, variable_name(&entry.key));
+            if let (Some(name), Some(value)) = (name, self.value(Some(&entry.node), any_text)) {
+                variables.insert(name, value);
+            }
+        }
+        variables
     }
 
     /// A list of words, or a string for the shell.
@@ -244,9 +260,9 @@ impl Reader {
     }
 }
 
-fn spend(spent: &mut usize, bytes: usize) -> Result<(), Fault> {
-    *spent += bytes;
-    if *spent > limits::EXPANDED_BYTES {
+fn count_size(total: &mut usize, bytes: usize) -> Result<(), Fault> {
+    *total += bytes;
+    if *total > limits::EXPANDED_BYTES {
         let message = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
         return Err(Fault::new(message, "keep long texts in a workspace's files"));
     }

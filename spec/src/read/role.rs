@@ -1,5 +1,6 @@
 //! Reads a role and expands it into ranks.
 
+use std::collections::hash_map::Entry;
 use std::collections::{HashMap, HashSet};
 use std::ops::RangeInclusive;
 
@@ -14,14 +15,14 @@ use crate::{limits, schema, values};
 
 /// The keys that a role shares with `defaults`.
 #[derive(Default)]
-pub(super) struct Group {
+pub(super) struct RoleSettings {
     /// `Some(None)` is a count with a fault.
     replicas: Option<Option<u32>>,
     helper: Option<bool>,
     patch: Patch,
 }
 
-impl Group {
+impl RoleSettings {
     pub(super) fn read(reader: &mut Reader, fields: &Fields, scope: &Scope) -> Self {
         let replicas = |text: &str| match values::count(text)? {
             count if count <= limits::RANKS_IN_JOB => Ok(count),
@@ -57,20 +58,20 @@ pub(super) struct Role {
 }
 
 impl Role {
-    pub(super) fn read(reader: &mut Reader, node: &Node, defaults: &Group, scope: &Scope) -> Option<Self> {
+    pub(super) fn read(reader: &mut Reader, node: &Node, defaults: &RoleSettings, scope: &Scope) -> Option<Self> {
         let fields = reader.fields(node, schema::ROLE, "a role");
         let name = reader.value(fields.get("name"), values::name);
-        let group = Group::read(reader, &fields, scope);
+        let own = RoleSettings::read(reader, &fields, scope);
         let nodes = reader.values(fields.get("nodes"), values::object_name);
         let listed = fields.get("nodes").map(|node| node.items().len().max(nodes.len()));
-        let given = group.replicas.or(defaults.replicas);
+        let given = own.replicas.or(defaults.replicas);
         let replicas = given.flatten().or(listed.map(|count| count as u32)).unwrap_or(1);
         // A faulty count is reported once, and not again for each index and node.
-        let counted = given != Some(None);
+        let is_count_valid = given != Some(None);
         let label = format!("role {:?} has {replicas} replica{}", name.as_deref().unwrap_or("?"), plural(replicas));
 
         if let Some(entry) = fields.entry("nodes") {
-            if let Some(listed) = listed.filter(|&listed| counted && listed != replicas as usize) {
+            if let Some(listed) = listed.filter(|&listed| is_count_valid && listed != replicas as usize) {
                 reader.fault(
                     entry.key_span,
                     format!("{label}, but `nodes` lists {listed}"),
@@ -87,69 +88,94 @@ impl Role {
             reader.fault(extra.span, message, "cover many ranks with one, as `index: 0-99`");
             return None;
         }
-        let within = |text: &str| match values::index_range(text)? {
-            range if *range.end() < replicas || !counted => Ok(range),
+        let parse_indexes = |text: &str| match values::index_range(text)? {
+            range if *range.end() < replicas || !is_count_valid => Ok(range),
             range => {
                 let hint = replicas.checked_sub(1).map(|last| format!("indexes run from 0 to {last}"));
                 let message = format!("{label}, so there is no index {}", range.end());
                 Err(values::Fault::new(message, hint.unwrap_or_else(|| "remove this override".to_owned())))
             }
         };
-        let overrides = items.iter().map(|node| {
+        let mut overrides = Vec::new();
+        for node in items {
             let fields = reader.fields(node, schema::OVERRIDE, "an override");
             let span = fields.get("index").map_or(node.span, |index| index.span);
             if fields.get("index").is_some_and(|index| matches!(&index.value, Value::List(items) if items.is_empty())) {
                 reader.fault(span, "this override names no rank", "write 0, \"1-2\" or [0, 2]");
             }
-            Override {
-                indexes: reader.values(fields.get("index"), within),
-                span,
-                patch: Patch::read(reader, &fields, scope),
-            }
-        });
+            let indexes = reader.values(fields.get("index"), parse_indexes);
+            overrides.push(Override { indexes, span, patch: Patch::read(reader, &fields, scope) });
+        }
         Some(Self {
-            overrides: overrides.collect(),
+            overrides,
             name: name?,
             span: fields.get("name")?.span,
-            helper: group.helper.or(defaults.helper).unwrap_or(false),
-            patch: group.patch,
+            helper: own.helper.or(defaults.helper).unwrap_or(false),
+            patch: own.patch,
             replicas,
             nodes,
         })
     }
 
     /// Adds this role's ranks to the job.
-    pub(super) fn expand(&self, reader: &mut Reader, defaults: &Group, scope: &Scope, job: &mut Job) -> Option<()> {
+    pub(super) fn expand(
+        &self,
+        reader: &mut Reader,
+        defaults: &RoleSettings,
+        scope: &Scope,
+        job: &mut Job,
+    ) -> Option<()> {
         if job.ranks.len() + self.replicas as usize > limits::RANKS_IN_JOB as usize {
             return reader.check(self.span, Err(too_many_ranks()));
         }
-        let mut applying = vec![Vec::new(); self.replicas as usize];
+        let mut shapes: HashMap<Vec<u16>, usize> = HashMap::new();
+        for (index, positions) in self.overrides_of_each_rank().into_iter().enumerate() {
+            let overrides: Vec<&Override> =
+                positions.iter().map(|&position| &self.overrides[usize::from(position)]).collect();
+            let shape = match shapes.entry(positions) {
+                Entry::Occupied(known) => *known.get(),
+                Entry::Vacant(new) => {
+                    let patches =
+                        [&defaults.patch, &self.patch].into_iter().chain(overrides.iter().map(|over| &over.patch));
+                    let span = overrides.last().map_or(self.span, |last| last.span);
+                    job.shapes.push(self.shape(reader, patches, span, scope)?);
+                    *new.insert(job.shapes.len() - 1)
+                }
+            };
+            let node = self.node(index, &overrides, defaults);
+            job.ranks.push(Rank { role: self.name.clone(), index: index as u32, helper: self.helper, node, shape });
+        }
+        Some(())
+    }
+
+    /// For each replica, the positions of the overrides that apply to it.
+    fn overrides_of_each_rank(&self) -> Vec<Vec<u16>> {
+        let mut positions = vec![Vec::new(); self.replicas as usize];
         for (position, over) in self.overrides.iter().enumerate() {
             let mut ranges = over.indexes.clone();
             ranges.sort_by_key(|range| *range.start());
-            let mut next = 0;
+            // Ranges may overlap, and an override applies to a rank once.
+            let mut covered = 0;
             for range in ranges {
                 let end = range.end().saturating_add(1).min(self.replicas);
-                (next.max(*range.start())..end).for_each(|index| applying[index as usize].push(position as u16));
-                next = next.max(end);
+                for index in covered.max(*range.start())..end {
+                    positions[index as usize].push(position as u16);
+                }
+                covered = covered.max(end);
             }
         }
-        let mut shapes: HashMap<&[u16], usize> = HashMap::new();
-        for (index, positions) in applying.iter().enumerate() {
-            let overrides = || positions.iter().map(|&position| &self.overrides[usize::from(position)]);
-            if !shapes.contains_key(&positions[..]) {
-                let patches = [&defaults.patch, &self.patch].into_iter().chain(overrides().map(|over| &over.patch));
-                let span = overrides().next_back().map_or(self.span, |over| over.span);
-                job.shapes.push(self.shape(reader, patches, span, scope)?);
-                shapes.insert(positions, job.shapes.len() - 1);
-            }
-            let node = (overrides().rev().find_map(|over| over.patch.node.clone()))
-                .or_else(|| self.nodes.get(index).cloned().map(Some))
-                .or_else(|| self.patch.node.clone().or_else(|| defaults.patch.node.clone()));
-            let (role, shape) = (self.name.clone(), shapes[&positions[..]]);
-            job.ranks.push(Rank { role, index: index as u32, helper: self.helper, node: node.flatten(), shape });
+        positions
+    }
+
+    /// The last override that sets it wins, then `nodes`, the role's `node`, and that of `defaults`.
+    fn node(&self, index: usize, overrides: &[&Override], defaults: &RoleSettings) -> Option<String> {
+        if let Some(node) = overrides.iter().rev().find_map(|over| over.patch.node.as_ref()) {
+            return node.clone();
         }
-        Some(())
+        if let Some(node) = self.nodes.get(index) {
+            return Some(node.clone());
+        }
+        self.patch.node.as_ref().or(defaults.patch.node.as_ref())?.clone()
     }
 
     fn shape<'a>(
@@ -163,7 +189,7 @@ impl Role {
         for patch in patches {
             patch.apply(&mut draft);
         }
-        reader.spend(draft.size(), span)?;
+        reader.count_size(draft.size(), span)?;
         let mut settings = draft.settings;
         settings.processes = draft.processes.unwrap_or(1);
         settings.keeps_entrypoint = draft.entrypoint == Some(Entrypoint::Image);
@@ -172,12 +198,12 @@ impl Role {
         workspaces.retain(|name| seen.insert(name.clone()));
         let used = || workspaces.iter().filter_map(|name| scope.workspaces.get(name)?.as_ref());
 
-        let home = used().next().map(|workspace| workspace.dest.as_str());
+        let first_dest = used().next().map(|workspace| workspace.dest.as_str());
         settings.working_dir = match settings.working_dir {
             Some(inner) if !inner.starts_with('/') => {
-                Some(format!("{}/{inner}", home.unwrap_or("").trim_end_matches('/')))
+                Some(format!("{}/{inner}", first_dest.unwrap_or("").trim_end_matches('/')))
             }
-            other => other.or(home.map(str::to_owned)),
+            other => other.or(first_dest.map(str::to_owned)),
         };
         if draft.image.is_none() {
             let hint = "give it an `image` to build on, here or in `defaults`; `scratch` is the empty one";

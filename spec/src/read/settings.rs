@@ -8,8 +8,9 @@ use super::reader::{Fields, Reader, any_text, some_text, word};
 use super::{Scope, base};
 use crate::base::Base;
 use crate::model::{Entrypoint, Settings};
+use crate::suggestions::suggest;
 use crate::template::Template;
-use crate::values::{self, Fault, suggest};
+use crate::values::{self, Fault};
 use crate::yaml::Node;
 
 /// `None` keeps what was there; `Some(None)`, a null, goes back to the default.
@@ -67,12 +68,14 @@ impl Draft {
 impl Patch {
     pub(super) fn read(reader: &mut Reader, fields: &Fields, scope: &Scope) -> Self {
         let present = |key: &str| fields.entry(key).map(|_| fields.get(key));
-        let workspace = |name: &str| match scope.workspaces.contains_key(name) {
-            true => Ok(name.to_owned()),
-            false if scope.workspaces.is_empty() => {
+        let workspace = |name: &str| {
+            if scope.workspaces.contains_key(name) {
+                Ok(name.to_owned())
+            } else if scope.workspaces.is_empty() {
                 Err(Fault::not(name, "a workspace", "declare it under `workspaces`"))
+            } else {
+                Err(Fault::not(name, "a workspace", &suggest(name, scope.workspaces.keys().map(String::as_str))))
             }
-            false => Err(Fault::not(name, "a workspace", &suggest(name, scope.workspaces.keys().map(String::as_str)))),
         };
         let text = |parse: fn(&str) -> Result<String, Fault>| {
             move |reader: &mut Reader, _: &str, node: &Node| reader.value(Some(node), parse)
@@ -90,8 +93,8 @@ impl Patch {
             processes: present("processes").map(|node| reader.value(node, values::count)),
             node: present("node").map(|node| reader.value(node, values::object_name)),
             env: merge(reader, fields.get("env"), values::variable_name, |reader, _, node| reader.template(node)),
-            labels: merge(reader, fields.get("labels"), own_key, text(values::label_value)),
-            annotations: merge(reader, fields.get("annotations"), own_key, text(any_text)),
+            labels: merge(reader, fields.get("labels"), unreserved_key, text(values::label_value)),
+            annotations: merge(reader, fields.get("annotations"), unreserved_key, text(any_text)),
             node_selector: merge(reader, fields.get("nodeSelector"), values::label_key, text(values::label_value)),
             resources: merge(reader, fields.get("resources"), resource_name, |reader, name, node| {
                 reader.value(Some(node), |text| quantity(name, text))
@@ -143,20 +146,20 @@ fn merge<T>(
     key: fn(&str) -> Result<String, Fault>,
     value: impl Fn(&mut Reader, &str, &Node) -> Option<T>,
 ) -> Merge<T> {
-    let changes = reader.entries(node).into_iter().filter_map(|entry| {
+    let mut changes = Vec::new();
+    for entry in reader.entries(node) {
         if entry.node.is_null() && entry.key.contains([':', '=']) {
             let message = format!("`{}` is a key with no value", entry.key);
             reader.fault(entry.key_span, message, "write `key: value`, with a space after the colon");
-            return None;
+        } else if let Some(key) = reader.check(entry.key_span, key(&entry.key)) {
+            let value = if entry.node.is_null() { None } else { value(reader, &key, &entry.node) };
+            changes.push((key, value));
         }
-        let key = reader.check(entry.key_span, key(&entry.key))?;
-        let value = if entry.node.is_null() { None } else { value(reader, &key, &entry.node) };
-        Some((key, value))
-    });
-    changes.collect()
+    }
+    changes
 }
 
-fn own_key(text: &str) -> Result<String, Fault> {
+fn unreserved_key(text: &str) -> Result<String, Fault> {
     if text.starts_with("podwright.io/") {
         return Err(Fault::new("keys under podwright.io/ are Podwright's own", "choose another prefix"));
     }
@@ -230,7 +233,7 @@ fn pod(reader: &mut Reader, node: &Node) -> Json {
     if let Some(metadata) = node.get("metadata") {
         refuse_other_keys(reader, metadata, "a pod's `metadata`", &["labels", "annotations", "finalizers"]);
         for entry in ["labels", "annotations"].into_iter().filter_map(|key| metadata.get(key)).flat_map(Node::entries) {
-            reader.check(entry.key_span, own_key(&entry.key));
+            reader.check(entry.key_span, unreserved_key(&entry.key));
         }
     }
     let spec = node.get("spec");

@@ -18,12 +18,8 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, root: &Path) -> Option<Wo
         path if path.is_dir() => Ok(path),
         _ => Err(Fault::not(text, "a folder", "name the folder that holds the workspace's files")),
     });
-    let env = reader.entries(fields.get("env")).into_iter().filter_map(|entry| {
-        let name = reader.check(entry.key_span, values::variable_name(&entry.key));
-        name.zip(reader.value(Some(&entry.node), any_text))
-    });
     Some(Workspace {
-        env: env.collect(),
+        env: reader.variables(fields.get("env")),
         name: entry.key.clone(),
         files: reader.value(fields.get("files"), word(FileSet::WORDS, FileSet::from_word)),
         include: reader.values(fields.get("include"), some_text),
@@ -68,7 +64,9 @@ fn builder(reader: &mut Reader, fields: &Fields, folder: Option<&Path>) -> Optio
             (Builder::Nix(nix), Some(file))
         }
     };
-    if let Some((folder, file)) = folder.zip(file).filter(|(folder, file)| !folder.join(file).exists()) {
+    if let (Some(folder), Some(file)) = (folder, file)
+        && !folder.join(&file).exists()
+    {
         let message = format!("there is no {file} in {}", folder.display());
         reader.fault(entry.key_span, message, "a builder's files are relative to the workspace's `path`");
     }

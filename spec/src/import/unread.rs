@@ -13,9 +13,9 @@ impl Notes {
 }
 
 /// The entries of one map that have not been taken yet.
-pub(super) struct Manifest<'a>(Vec<&'a Entry>);
+pub(super) struct UnreadKeys<'a>(Vec<&'a Entry>);
 
-impl<'a> Manifest<'a> {
+impl<'a> UnreadKeys<'a> {
     pub(super) fn new(node: &'a Node) -> Self {
         Self(node.entries().iter().filter(|entry| !entry.node.is_null()).collect())
     }
@@ -42,7 +42,7 @@ impl<'a> Manifest<'a> {
         self.0
     }
 
-    pub(super) fn finish(self, notes: &mut Notes) {
+    pub(super) fn report_rest(self, notes: &mut Notes) {
         for entry in self.0 {
             let hint = "if the ranks need it, add it to a role's `labels`, `annotations` or `pod`";
             notes.add(entry.key_span, format!("`{}` does not carry over", entry.key), hint);

@@ -1,6 +1,6 @@
 //! Stored runs: `prepare` and `train` succeeded, `broken` failed twice, and `live` was in the first of two attempts.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::{Value, json};
 
@@ -29,15 +29,23 @@ impl<'a> StoredRuns<'a> {
         Self::new(project, backend)
     }
 
-    /// Creates the jobs' objects again. Their pods run anew, and so have their logs.
+    /// Creates the jobs' objects again. Their pods run again, and so have their logs.
     fn on_cluster(cluster: &'a OnCluster, jobs: &[&str]) -> Self {
         cluster.run("build").ok();
         let objects = stored_json("kubernetes/objects.json");
         let mut uids = BTreeMap::new();
         for job in jobs {
+            // A finished attempt's ConfigMap of files is gone, and its pods need one in order to run again.
+            let mut stand_ins = BTreeSet::new();
             for object in objects.as_array().unwrap() {
                 if object["metadata"]["labels"]["podwright.io/job"] != *job {
                     continue;
+                }
+                if *job != "live"
+                    && let Some(name) = object["spec"]["volumes"][0]["configMap"]["name"].as_str()
+                    && stand_ins.insert(name)
+                {
+                    cluster.kubectl(&format!("create configmap {name}"));
                 }
                 let mut object = object.clone();
                 if let Some(owner) = object.pointer_mut("/metadata/ownerReferences/0") {
@@ -52,6 +60,9 @@ impl<'a> StoredRuns<'a> {
                 let is_settled = !phases.contains("Pending") && (*job == "live" || !phases.contains("Running"));
                 is_settled.then_some(())
             });
+            for name in stand_ins {
+                cluster.kubectl(&format!("delete configmap {name}"));
+            }
         }
         Self::new(cluster, "kubernetes")
     }

@@ -24,9 +24,9 @@ const LONGEST_NAME: usize = 4096;
 /// An entry of the archive's manifest.json.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Listing {
-    config: PathBuf,
-    layers: Vec<PathBuf>,
+pub(crate) struct Listing {
+    pub config: PathBuf,
+    pub layers: Vec<PathBuf>,
 }
 
 /// Compresses each layer into a writer from `create`, and returns the writers with their digests.

@@ -3,6 +3,7 @@
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
 mod archive;
+mod built;
 mod contents;
 mod digest;
 mod elf;
@@ -20,6 +21,7 @@ mod reference;
 mod registry;
 
 pub use archive::{read_archive, write_archive};
+pub use built::EngineImage;
 pub use contents::{Contents, Item, LayerContents};
 pub use digest::{DiffId, Digest};
 pub use elf::{Executable, GlibcVersion};

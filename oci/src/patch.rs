@@ -83,7 +83,7 @@ impl Image {
     }
 
     /// The history with exactly one entry for each layer, which some bases lack and some runtimes demand.
-    fn history_for_each_layer(&self) -> Vec<Value> {
+    pub(crate) fn history_for_each_layer(&self) -> Vec<Value> {
         let mut history = self.parsed_config["history"].as_array().cloned().unwrap_or_default();
         history.retain(Value::is_object);
         let mut layers_left = self.layers().len();

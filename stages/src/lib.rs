@@ -13,6 +13,7 @@ mod launch;
 mod lock_file;
 mod lower;
 mod once;
+mod process;
 mod request;
 mod session;
 mod unusable_files;

@@ -6,7 +6,11 @@ mod harness;
 #[allow(dead_code, reason = "the builders' tests use the rest")]
 mod images;
 
+mod dockerfiles;
+mod engines;
 mod inspection;
+mod steps;
+mod without_engine;
 
 use podwright_registry_mock::Registry;
 

@@ -76,6 +76,16 @@ impl Base {
         Ok(Some(system))
     }
 
+    /// Whether `system` would download more than a plan should, since a plan cannot keep what it learns.
+    pub(super) async fn is_too_large_for_a_plan(&self, context: &Context) -> Result<bool, Failure> {
+        if configured_limit(context)?.is_some()
+            || self.bytes_to_download(context, &Listings::new()) <= DEFAULT_CHECK_LIMIT
+        {
+            return Ok(false);
+        }
+        Ok(self.contents_within(context, DEFAULT_CHECK_LIMIT).await?.is_none())
+    }
+
     /// The warning for something that stays unknown because of the limit.
     pub(crate) fn too_large_to_check(&self, what: &str) -> String {
         format!(
@@ -88,7 +98,9 @@ impl Base {
     pub(crate) async fn share_contents(&self, context: &Context) {
         let Some(repository) = shared_listings::repository(context) else { return };
         let shared_mark = self.record_name("shared base listings").field(repository.to_string()).finish();
-        let is_worth_sharing = self.readable_layers().any(|layer| self.is_downloaded(layer));
+        // Other machines find the layers that were built here in the registry too.
+        let is_worth_sharing =
+            self.has_stored_layers() || self.readable_layers().any(|layer| self.is_downloaded(layer));
         if !is_worth_sharing || context.store.has(shared_mark) {
             return;
         }

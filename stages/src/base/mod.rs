@@ -1,5 +1,6 @@
 //! The image that workspaces are added to: which one it is, where its layers are, and what it holds.
 
+mod build;
 mod inspect;
 mod python;
 mod resolve;
@@ -10,14 +11,15 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use podwright_engine::{At, Failure, Store, blocking};
+use podwright_engine::{At, Failure, Store, Tree, blocking};
 use podwright_oci::{
     BlobStream, Contents, Descriptor, Image, ImageLayout, Remote, Repository, checked_stream, file_stream,
 };
 use tokio::sync::OnceCell;
 
+pub(crate) use self::build::{BuildBase, Instructions};
 pub(crate) use self::inspect::System;
-pub(crate) use self::resolve::{Resolve, look_up};
+pub(crate) use self::resolve::{Resolve, look_up, platform_of};
 use crate::blobs::{blob_name, blocking_reader};
 use crate::context::Context;
 use crate::explain::Explain;
@@ -36,6 +38,12 @@ enum Source {
     Registry(Remote),
     Layout(ImageLayout),
     Archive(PathBuf),
+    /// A tree in the store, laid out as an OCI layout's blobs.
+    Stored(Tree),
+    Built {
+        parent: Arc<Base>,
+        added_layers: Box<Source>,
+    },
 }
 
 impl Base {
@@ -59,8 +67,19 @@ impl Base {
         }
     }
 
-    fn source_of(&self, _layer: &Descriptor) -> &Source {
-        &self.source
+    fn is_scratch(&self) -> bool {
+        matches!(self.source, Source::Scratch)
+    }
+
+    /// Whether it was built here, so that the store has the layers that the build added.
+    fn has_stored_layers(&self) -> bool {
+        matches!(&self.source, Source::Built { added_layers, .. } if matches!(**added_layers, Source::Stored(_)))
+    }
+
+    fn source_of(&self, layer: &Descriptor) -> &Source {
+        let Source::Built { parent, added_layers } = &self.source else { return &self.source };
+        let is_parents = parent.image.layers().iter().any(|own| own.digest == layer.digest);
+        if is_parents { parent.source_of(layer) } else { added_layers }
     }
 
     pub(crate) async fn stream(&self, context: &Context, layer: &Descriptor) -> Result<BlobStream, Failure> {
@@ -77,7 +96,8 @@ impl Base {
                 let file = stored_layer(&context.store, layer).await?;
                 Ok(file_stream(Arc::new(file.ok_or_else(|| self.lost_layer(layer))?)))
             }
-            Source::Scratch => Err(self.lost_layer(layer)),
+            Source::Stored(tree) => self.stream_from_layout(&ImageLayout(tree.root().to_owned()), layer),
+            Source::Scratch | Source::Built { .. } => Err(self.lost_layer(layer)),
         }
     }
 

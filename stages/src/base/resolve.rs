@@ -20,6 +20,8 @@ pub(crate) struct Resolve {
     pub wanted: Option<Platform>,
     /// Taken if none is wanted and the base has several.
     pub preferred: Platform,
+    /// Whether later stages need to know its Python.
+    pub is_for_python: bool,
 }
 
 /// Where the base is, with a digest or document that fixes all the rest of it.
@@ -28,6 +30,15 @@ pub(crate) enum Location {
     Registry { reference: Reference, digest: Digest },
     Layout { layout: ImageLayout, index: Vec<u8> },
     Archive { path: PathBuf, digest: podwright_engine::Digest },
+}
+
+/// The role's `platform`, or else the one to prefer where the ranks run.
+pub(crate) fn platform_of(context: &Context, wanted: Option<&str>) -> Platform {
+    match wanted {
+        Some(platform) => Platform::parse(platform),
+        None if context.runs_on_this_machine() => Platform::of_this_machine(),
+        None => Platform::parse("linux/amd64"),
+    }
 }
 
 /// A tag can move at any time, so the registry is always asked.
@@ -142,7 +153,12 @@ impl Stage for Resolve {
     }
 
     async fn plan(&self, _: StageKey, location: Location) -> Result<Planned<Base>, Failure> {
-        let image = self.load(&location).await?;
-        Ok(Planned { output: Some(self.base(&location, image)), found: None })
+        let base = self.base(&location, self.load(&location).await?);
+        if self.is_for_python && base.is_too_large_for_a_plan(&self.context).await? {
+            let note = format!("a plan does not read the large base {}; `podwright build` reads it once", self.text);
+            self.context.request.reporter.note(note);
+            return Ok(Planned { output: None, found: None });
+        }
+        Ok(Planned { output: Some(base), found: None })
     }
 }

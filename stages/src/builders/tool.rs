@@ -1,19 +1,17 @@
 //! Runs a builder's programs, with only the variables that are in the key or that say how to reach the network.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{ExitStatus, Stdio};
-use std::time::Duration;
 
 use podwright_engine::{At, Failure, Folder};
-use rustix::process::{Pid, Signal, kill_process_group};
-use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 use tokio::process::{Child, Command};
-use tokio_util::sync::CancellationToken;
 
 use super::cached::WorkspaceBuild;
+use crate::process::{self, Ended, Interrupt, Secrets};
+pub(super) use crate::process::{Stdout, without_logins};
 
 /// The caller's variables that every builder gets. A name that ends in `_` is a prefix.
 const INHERITED: &str = "PATH HOME USER TMPDIR XDG_CACHE_HOME XDG_CONFIG_HOME XDG_DATA_HOME SSH_AUTH_SOCK NETRC \
@@ -25,14 +23,6 @@ const INHERITED: &str = "PATH HOME USER TMPDIR XDG_CACHE_HOME XDG_CONFIG_HOME XD
     UV_PYTHON_DOWNLOADS UV_PYTHON_INSTALL_ PYENV_ROOT NIX_CONFIG NIX_REMOTE";
 /// The same on every machine, so that results are too.
 const FIXED: [(&str, &str); 3] = [("LANG", "C.UTF-8"), ("TZ", "UTC"), ("SOURCE_DATE_EPOCH", "315619200")];
-/// How many of a program's last lines its error shows.
-const LINES_KEPT: usize = 200;
-const LONGEST_LINE: u64 = 1 << 20;
-/// How long output is still read after the program has ended.
-const DRAIN_WITHIN: Duration = Duration::from_secs(3);
-/// Hiding a shorter value would also hide ordinary words.
-const SHORTEST_SECRET: usize = 8;
-const CREDENTIAL_WORDS: [&str; 5] = ["TOKEN", "SECRET", "PASSWORD", "KEY", "CREDENTIAL"];
 
 /// All the variables that a builder's programs get.
 pub(super) fn environment(build: &WorkspaceBuild) -> BTreeMap<String, String> {
@@ -83,14 +73,6 @@ struct CopiedFolder {
     original: String,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stdout {
-    /// The program's answer, which is kept for the caller.
-    Captured,
-    /// Progress, which is shown like standard error.
-    Shown,
-}
-
 /// A program that has ended, well or badly.
 pub(super) struct Finished {
     pub status: ExitStatus,
@@ -113,28 +95,10 @@ impl Finished {
     }
 }
 
-/// Dropping it kills all that a builder started, also when its stage is interrupted.
-struct ProcessGroup(Option<Pid>);
-
-impl Drop for ProcessGroup {
-    fn drop(&mut self) {
-        if let Some(group) = self.0 {
-            _ = kill_process_group(group, Signal::KILL);
-        }
-    }
-}
-
 impl<'a> Tool<'a> {
     pub(super) fn new(build: &'a WorkspaceBuild, program: &str, folder: &Path, install_hint: &'a str) -> Self {
         let mut command = Command::new(if program.contains('/') { folder.join(program) } else { program.into() });
-        command
-            .env_clear()
-            .envs(environment(build))
-            .current_dir(folder)
-            .stdin(Stdio::null())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .process_group(0);
+        command.env_clear().envs(environment(build)).current_dir(folder).stdin(Stdio::null());
         Self { build, name: program.to_owned(), install_hint, command, copy: None }
     }
 
@@ -161,54 +125,21 @@ impl<'a> Tool<'a> {
 
     /// Fails only if the program cannot be started.
     pub(super) async fn run(mut self, stdout_is: Stdout) -> Result<Finished, Failure> {
-        let mut child = self.spawn()?;
-        let group = ProcessGroup(child.id().and_then(|id| Pid::from_raw(id as i32)));
-        let (stdout_pipe, stderr_pipe) = (child.stdout.take(), child.stderr.take());
-
-        let secrets = secrets_in(&environment(self.build));
-        let last_lines = parking_lot::Mutex::new(VecDeque::new());
+        let child = self.spawn()?;
+        let secrets = Secrets::among(&environment(self.build));
         let show = |line: String| {
             let line = self.for_display(&line, &secrets);
             self.build.context.request.reporter.builder_said(&self.build.id, &line);
-            let mut last_lines = last_lines.lock();
-            if last_lines.len() == LINES_KEPT {
-                last_lines.pop_front();
-            }
-            last_lines.push_back(line);
+            line
         };
-        let mut stdout = String::new();
-        let on_stdout = |line: String| match stdout_is {
-            Stdout::Captured => stdout += &(line + "\n"),
-            Stdout::Shown => show(line),
-        };
-
-        let stop_reading = CancellationToken::new();
-        let read = async {
-            let both = async { tokio::join!(each_line(stdout_pipe, on_stdout), each_line(stderr_pipe, show)) };
-            stop_reading.run_until_cancelled(both).await;
-            stop_reading.cancel();
-        };
-        // Processes that the program leaves behind hold the pipes open. Its group is killed; a daemon is not waited for.
-        let exit = async {
-            let status = child.wait().await;
-            drop(group);
-            stop_reading.run_until_cancelled(tokio::time::sleep(DRAIN_WITHIN)).await;
-            stop_reading.cancel();
-            status
-        };
-        let (status, ()) = tokio::join!(exit, read);
-        Ok(Finished {
-            status: status.at("wait for", Path::new(&self.name))?,
-            stdout,
-            messages: Vec::from(last_lines.into_inner()).join("\n"),
-            program: self.name,
-            workspace: self.build.workspace.name.clone(),
-        })
+        let ended = process::watch(child, stdout_is, Interrupt::Kill, show).await;
+        let Ended { status, stdout, messages } = ended.at("wait for", Path::new(&self.name))?;
+        Ok(Finished { status, stdout, messages, program: self.name, workspace: self.build.workspace.name.clone() })
     }
 
     fn spawn(&mut self) -> Result<Child, Failure> {
         let (workspace, program) = (&self.build.workspace.name, &self.name);
-        self.command.spawn().map_err(|error| match error.kind() {
+        process::spawn(&mut self.command).map_err(|error| match error.kind() {
             std::io::ErrorKind::NotFound => Failure::new(
                 format!("workspace {workspace:?} needs `{program}`, which is not installed"),
                 self.install_hint,
@@ -220,86 +151,11 @@ impl<'a> Tool<'a> {
         })
     }
 
-    fn for_display(&self, line: &str, secrets: &[String]) -> String {
-        let mut line = without_logins(line);
-        for secret in secrets {
-            line = line.replace(secret, "[hidden]");
-        }
+    fn for_display(&self, line: &str, secrets: &Secrets) -> String {
+        let line = secrets.hide_in(line);
         match &self.copy {
             Some(folder) => line.replace(&folder.copy, &folder.original),
             None => line,
         }
-    }
-}
-
-/// The values of variables that are named like credentials, and the passwords inside URLs.
-fn secrets_in(variables: &BTreeMap<String, String>) -> Vec<String> {
-    let mut secrets = Vec::new();
-    for (name, value) in variables {
-        let name = name.to_uppercase();
-        if let Some(password) = password_in_url(value) {
-            secrets.push(password.to_owned());
-        } else if CREDENTIAL_WORDS.iter().any(|word| name.contains(word)) {
-            secrets.push(value.clone());
-        }
-    }
-    secrets.retain(|secret| secret.len() >= SHORTEST_SECRET);
-    secrets
-}
-
-fn password_in_url(url: &str) -> Option<&str> {
-    let (_scheme, rest) = url.split_once("://")?;
-    let (login, _host) = rest.split_once('@')?;
-    let (_user, password) = login.split_once(':')?;
-    Some(password)
-}
-
-/// Hides what stands between `://` and `@` in each URL.
-pub(super) fn without_logins(text: &str) -> String {
-    let mut parts = text.split("://");
-    let mut result = parts.next().unwrap_or_default().to_owned();
-    for rest in parts {
-        result += "://";
-        let authority = rest.split(|c: char| c == '/' || c.is_whitespace()).next().unwrap_or_default();
-        match authority.rfind('@') {
-            Some(end_of_login) => result += &format!("[hidden]{}", &rest[end_of_login..]),
-            None => result += rest,
-        }
-    }
-    result
-}
-
-async fn each_line(pipe: Option<impl AsyncRead + Unpin>, mut take: impl FnMut(String)) {
-    let Some(pipe) = pipe else { return };
-    let mut reader = BufReader::new(pipe);
-    let mut line = Vec::new();
-    while (&mut reader).take(LONGEST_LINE).read_until(b'\n', &mut line).await.is_ok_and(|count| count > 0) {
-        take(String::from_utf8_lossy(&line).trim_end().to_owned());
-        line.clear();
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn logins_are_hidden_in_every_url_of_a_line() {
-        assert_eq!(
-            without_logins("me@home: https://me:p@ss@one.test/a@b and git+ssh://git@two.test/x or http://three.test"),
-            "me@home: https://[hidden]@one.test/a@b and git+ssh://[hidden]@two.test/x or http://three.test"
-        );
-    }
-
-    #[test]
-    fn secrets_are_found_by_their_variables_name_or_inside_a_url() {
-        let variables = [
-            ("Api_Token", "long-enough"),
-            ("INDEX", "https://me:also-long@one.test"),
-            ("MODE", "not-a-secret"),
-            ("SHORT_KEY", "abc"),
-        ];
-        let variables = variables.into_iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        assert_eq!(secrets_in(&variables), ["long-enough", "also-long"]);
     }
 }

@@ -5,45 +5,53 @@ use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, StageIndex};
 use podwright_oci::{BaseName, Platform};
-use podwright_spec::{Builder, Image};
+use podwright_spec::{Base, Builder, Image};
 
-use crate::base::{Base, Resolve};
+use super::bases::BaseStages;
 use crate::builders::{self, Built, Target};
 use crate::context::Context;
-use crate::explain::some_of;
 use crate::image::{Patch, Patched, Push};
 use crate::launch::RankImage;
-use crate::lock_file::LockFile;
 
-/// A build, with the base that it is for.
-type BuildFor = (Option<StageIndex>, Handle<Built>);
+/// One of a workspace's builds.
+struct BuildFor {
+    /// `None` if it is the same on every base, or is for this machine.
+    base: Option<StageIndex>,
+    handle: Handle<Built>,
+}
 
 pub(super) struct ImageStages<'a> {
     context: &'a Arc<Context>,
-    lock: Option<LockFile>,
-    /// By name and platform, as they are shown.
-    bases: HashMap<String, Handle<Base>>,
-    /// By id stem.
+    bases: BaseStages<'a>,
+    /// By the first build's id. The ids of those for other bases begin with it.
     builds: HashMap<String, Vec<BuildFor>>,
     images: HashMap<Image, RankImage>,
+    has_noted_unused_steps: bool,
 }
 
 impl<'a> ImageStages<'a> {
     pub(super) fn new(context: &'a Arc<Context>) -> Result<Self, Failure> {
-        let lock = if context.makes_images() { Some(LockFile::read(&context.request.workflow)?) } else { None };
-        let stages = Self { context, lock, bases: HashMap::new(), builds: HashMap::new(), images: HashMap::new() };
-        stages.check_pins()?;
-        Ok(stages)
+        let bases = BaseStages::new(context)?;
+        Ok(Self { context, bases, builds: HashMap::new(), images: HashMap::new(), has_noted_unused_steps: false })
     }
 
     /// The builds of a rank that runs on this machine, with no image.
     pub(super) fn local_files(&mut self, graph: &mut Graph, image: &Image) -> Vec<Handle<Built>> {
+        if !matches!(image.base, Base::Named(_)) && !self.has_noted_unused_steps {
+            self.has_noted_unused_steps = true;
+            let note = "local run: the steps of `apt`, `run` and Dockerfiles are not applied; --backend container applies them";
+            self.context.request.reporter.note(note.to_owned());
+        }
         self.workspaces(graph, &image.workspaces, &Target::ThisMachine)
     }
 
     /// An image of Podwright's own executable.
     pub(super) fn own_program(&mut self, graph: &mut Graph) -> Result<RankImage, Failure> {
-        let base = self.base(graph, "scratch", Some(&Platform::of_this_machine().to_string()))?;
+        let base = self.bases.add(
+            graph,
+            &Base::Named("scratch".to_owned()),
+            Some(&Platform::of_this_machine().to_string()),
+        )?;
         let program = builders::add_own_program(graph, "build:(supervisor)".to_owned(), self.context)?;
         self.patch_and_push(graph, "(supervisor)", base, vec![program], false)
     }
@@ -51,53 +59,6 @@ impl<'a> ImageStages<'a> {
     /// What keeps the stages' outputs alive.
     pub(super) fn into_results(self) -> impl Send + 'static {
         (self.builds, self.images)
-    }
-
-    fn check_pins(&self) -> Result<(), Failure> {
-        let request = &self.context.request;
-        if !request.locked {
-            return Ok(());
-        }
-        let lock = LockFile::read(&request.workflow)?;
-        let is_unpinned = |base: &String| matches!(base.parse(), Ok(BaseName::Registry(reference)) if lock.pinned(&reference).is_none());
-        let mut unpinned: Vec<String> = request
-            .jobs
-            .iter()
-            .flat_map(|job| &job.shapes)
-            .map(|shape| shape.image.base.to_string())
-            .filter(is_unpinned)
-            .collect();
-        unpinned.sort();
-        unpinned.dedup();
-        match unpinned[..] {
-            [] => Ok(()),
-            _ => Err(Failure::misuse(
-                format!("--locked, but podwright.lock does not pin {}", some_of(&unpinned)),
-                "run `podwright lock`",
-            )),
-        }
-    }
-
-    fn base(&mut self, graph: &mut Graph, text: &str, platform: Option<&String>) -> Result<Handle<Base>, Failure> {
-        let identity = platform.map_or_else(|| text.to_owned(), |platform| format!("{text} ({platform})"));
-        if let Some(known) = self.bases.get(&identity) {
-            return Ok(known.clone());
-        }
-        let mut name: BaseName =
-            text.parse().map_err(|fault: String| Failure::misuse(fault, "check the role's `image`"))?;
-        if let (BaseName::Registry(reference), Some(lock)) = (&mut name, &self.lock) {
-            reference.digest = lock.pinned(reference);
-        }
-        let runs_here = self.context.runs_on_this_machine();
-        let stage = Resolve {
-            context: Arc::clone(self.context),
-            text: text.to_owned(),
-            name,
-            wanted: platform.map(|platform| Platform::parse(platform)),
-            preferred: if runs_here { Platform::of_this_machine() } else { Platform::parse("linux/amd64") },
-        };
-        let id = format!("resolve:{identity}");
-        Ok(self.bases.entry(identity).or_insert(graph.add(id, [], stage)).clone())
     }
 
     /// A workspace is built for each base that it is used on. Where the keys come out equal, the engine merges those.
@@ -139,13 +100,15 @@ impl<'a> ImageStages<'a> {
         add: impl FnOnce(&mut Graph, String) -> Handle<Built>,
     ) -> Handle<Built> {
         let known = self.builds.entry(stem.clone()).or_default();
-        if let Some((_, handle)) = known.iter().find(|(other, _)| *other == base) {
-            return handle.clone();
+        if let Some(build) = known.iter().find(|build| build.base == base) {
+            return build.handle.clone();
         }
-        let named = self.bases.iter().find(|(_, handle)| Some(handle.index()) == base).filter(|_| !known.is_empty());
-        let id = named.map_or_else(|| stem.clone(), |(name, _)| format!("{stem} for {name}"));
+        let id = match base.and_then(|base| self.bases.label_of(base)) {
+            Some(label) if !known.is_empty() => format!("{stem} for {label}"),
+            _ => stem,
+        };
         let handle = add(graph, id);
-        known.push((base, handle.clone()));
+        known.push(BuildFor { base, handle: handle.clone() });
         handle
     }
 
@@ -153,10 +116,12 @@ impl<'a> ImageStages<'a> {
         if let Some(known) = self.images.get(image) {
             return Ok(known.clone());
         }
-        let base = self.base(graph, &image.base.to_string(), image.platform.as_ref())?;
+        let base = self.bases.add(graph, &image.base, image.platform.as_deref())?;
         let builds = self.workspaces(graph, &image.workspaces, &Target::Image(base.clone()));
         // An image with nothing added is pulled from where it is.
-        let is_published = builds.is_empty() && matches!(image.base.to_string().parse(), Ok(BaseName::Registry(_)));
+        let is_in_a_registry =
+            matches!(&image.base, Base::Named(name) if matches!(name.parse(), Ok(BaseName::Registry(_))));
+        let is_published = builds.is_empty() && is_in_a_registry;
         let image_stages = self.patch_and_push(graph, user, base, builds, is_published)?;
         Ok(self.images.entry(image.clone()).or_insert(image_stages).clone())
     }
@@ -165,7 +130,7 @@ impl<'a> ImageStages<'a> {
         &mut self,
         graph: &mut Graph,
         user: &str,
-        base: Handle<Base>,
+        base: Handle<crate::base::Base>,
         builds: Vec<Handle<Built>>,
         is_published: bool,
     ) -> Result<RankImage, Failure> {

@@ -1,5 +1,6 @@
 //! One pass over a workflow: turns it into a graph of stages, runs that, and gathers the results.
 
+mod bases;
 mod images;
 mod launches;
 

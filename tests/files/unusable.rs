@@ -112,6 +112,11 @@ fn a_base_whose_user_cannot_write_beside_the_code_names_owner() {
         site.describe_with_role("", &role).warnings().says(&format!("set `owner: {advice}`"));
         site.describe_with_role("owner: '0:0'", &role).warnings().never_says("warning");
     }
+    let run_as = |base_user: &str, user: u32| {
+        format!("{}, pod: {{spec: {{securityContext: {{runAsUser: {user}}}}}}}", base_with_user(&site, base_user))
+    };
+    site.describe_with_role("", &run_as("root", 7)).warnings().says("`runAsUser`").says("set `owner: \"7:7\"`");
+    site.describe_with_role("", &run_as("1000", 0)).warnings().never_says("warning");
     for root in ["", "root", "0:1000"] {
         site.describe_with_role("", &base_with_user(&site, root)).warnings().never_says("warning");
     }

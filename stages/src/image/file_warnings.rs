@@ -35,19 +35,28 @@ pub(super) fn from_contents(context: &Context, base: &Image, piece: &Piece) -> V
 /// The warnings that depend on settings outside the image's key, and so are worked out each time.
 pub(super) fn from_settings(context: &Context, base_name: &str, base: &Image, pieces: &[&Piece]) -> Vec<String> {
     let trees = ShippedTrees(pieces.iter().map(|piece| (root_in_image(piece), &*piece.tree)).collect());
-    let user = unprivileged_user(base);
+    let base_user = user_of(base);
     let mut warnings = Vec::new();
     for piece in pieces.iter().filter(|piece| is_checked(piece)) {
         warnings.extend(link_warnings(context, &trees, piece));
-        let workspace = context.request.workflow.workspaces.get(&piece.to.workspace);
-        let lacks_owner = workspace.is_some_and(|workspace| workspace.owner.is_none());
-        if let Some(user) = user.as_ref().filter(|_| lacks_owner && !piece.has_built_programs) {
-            warnings.push(format!(
-                "base {base_name} runs as the user {user}, who cannot write in the folder of workspace {:?}; {}, or \
-                 `owner: \"0:0\"` if nothing writes there",
-                piece.to.workspace,
-                owner_advice(user)
-            ));
+        let name = &piece.to.workspace;
+        let workspace = context.request.workflow.workspaces.get(name);
+        if piece.has_built_programs || workspace.is_none_or(|workspace| workspace.owner.is_some()) {
+            continue;
+        }
+        let shapes = context.request.jobs.iter().flat_map(|job| &job.shapes);
+        for shape in shapes.filter(|shape| shape.image.workspaces.contains(name)) {
+            let (subject, user) = match run_as_user(&shape.settings.pod) {
+                Some(user) => ("a pod with `runAsUser`".to_owned(), user.to_string()),
+                None => (format!("base {base_name}"), base_user.clone()),
+            };
+            if !is_root(&user) {
+                warnings.push(format!(
+                    "{subject} runs as the user {user}, who cannot write in the folder of workspace {name:?}; {}, or \
+                     `owner: \"0:0\"` if nothing writes there",
+                    owner_advice(&user)
+                ));
+            }
         }
     }
     warnings
@@ -104,12 +113,19 @@ fn mount_paths(context: &Context) -> Vec<&str> {
     shapes.flat_map(|shape| &shape.settings.volumes).filter_map(|volume| volume["mountPath"].as_str()).collect()
 }
 
-/// The image's `USER`, unless that is root.
-fn unprivileged_user(image: &Image) -> Option<String> {
-    let config: Value = serde_json::from_slice(image.config()).ok()?;
-    let user = config["config"]["User"].as_str()?;
-    let is_root = matches!(user.split(':').next(), Some("" | "0" | "root"));
-    if is_root { None } else { Some(user.to_owned()) }
+/// The image's `USER`, which is empty if it has none.
+fn user_of(image: &Image) -> String {
+    let config: Value = serde_json::from_slice(image.config()).unwrap_or_default();
+    config["config"]["User"].as_str().unwrap_or_default().to_owned()
+}
+
+/// The user that a role's `pod` settings put in place of the image's. A later fragment overrides an earlier one.
+fn run_as_user(pod_fragments: &[Value]) -> Option<u64> {
+    pod_fragments.iter().rev().find_map(|pod| pod["spec"]["securityContext"]["runAsUser"].as_u64())
+}
+
+fn is_root(user: &str) -> bool {
+    matches!(user.split(':').next(), Some("" | "0" | "root"))
 }
 
 /// `user` is `USER` or `USER:GROUP`, as names or numbers.

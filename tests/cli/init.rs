@@ -172,3 +172,33 @@ fn a_nix_package_runs_its_program() {
     project.write_program("hello", "#!/bin/sh\necho from Nix\n");
     assert_eq!(init_and_run(&project, "project"), ["from Nix"]);
 }
+
+#[test]
+#[ignore = "needs python3 and uv"]
+fn a_python_project_runs_its_console_script_whether_or_not_it_is_a_package() {
+    let pyproject = "[project]\nname = 'model'\nversion = '1'\nscripts = {model-train = 'model:main'}\n";
+    for backend in [BACKEND, ""] {
+        let project = Project::empty();
+        project.write("pyproject.toml", format!("{pyproject}{backend}"));
+        project.write("src/model/__init__.py", "def main(): print('from the script')\n");
+        assert_eq!(init_and_run(&project, "project"), ["from the script"]);
+    }
+}
+
+#[test]
+#[ignore = "needs python3 and uv"]
+fn a_member_of_a_uv_workspace_runs_with_its_siblings_code() {
+    let project = Project::empty();
+    project.write("pyproject.toml", "[tool.uv.workspace]\nmembers = ['packages/*']\n");
+    let trainer =
+        "dependencies = ['model']\nscripts = {fit = 'trainer:main'}\n[tool.uv.sources]\nmodel.workspace = true\n";
+    for (name, settings, code) in
+        [("model", "", "NAME = 'sibling'"), ("trainer", trainer, "import model\ndef main(): print(model.NAME)")]
+    {
+        let manifest = format!("[project]\nname = '{name}'\nversion = '1'\n{settings}{BACKEND}");
+        project.write(format!("packages/{name}/pyproject.toml"), manifest);
+        project.write(format!("packages/{name}/src/{name}/__init__.py"), code);
+    }
+    shell(project.tool("uv").arg("lock"));
+    assert_eq!(init_and_run(&project, "trainer"), ["sibling"]);
+}

@@ -69,7 +69,7 @@ pub(super) async fn install(
     drop(lock);
     if !finished.status.success() {
         if !uv.a_backend_failed() {
-            return Err(finished.failure(&format!("if uv could not fetch the build backend, {NETWORK_HINT}")));
+            return Err(finished.failure(NETWORK_HINT));
         }
         return Ok(Err(NotInstalled::Unbuildable(finished.failure(LOCAL_BUILD_HINT))));
     }

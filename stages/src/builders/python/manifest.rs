@@ -12,6 +12,7 @@ use super::pyproject::{PROJECT_FILES, PYPROJECT, Project, read_toml, value_at, w
 use super::requirements::Requirements;
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::Sources;
+use crate::builders::tool::without_logins;
 
 pub(super) const POETRY_LOCK: &str = "poetry.lock";
 const UV_LOCK: &str = "uv.lock";
@@ -107,6 +108,22 @@ impl Manifest {
             self.dependencies,
             Dependencies::UvLock | Dependencies::Pylock | Dependencies::Poetry { is_locked: true }
         )
+    }
+
+    /// The error for the first manifest or lock that is not TOML. It is looked for only once uv has failed.
+    pub(super) fn damaged_file(&self) -> Option<Failure> {
+        for project in &self.projects {
+            for (name, hint) in [(PYPROJECT, "correct that line"), (UV_LOCK, "restore it, or delete it and run `uv lock`")] {
+                let file = project.folder.join(name);
+                if self.sources.has(&file)
+                    && let Err(error) = fs::read_to_string(&file).unwrap_or_default().parse::<Table>()
+                {
+                    let message = format!("{}: {}", file.display(), without_logins(error.to_string().trim_end()));
+                    return Some(Failure::new(message, hint));
+                }
+            }
+        }
+        None
     }
 
     /// The projects whose build backend uv must ask while it resolves. A backend may read any of the project's files.

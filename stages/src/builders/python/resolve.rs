@@ -32,6 +32,15 @@ pub(super) async fn resolve(
     manifest: &Manifest,
     interpreter: &Interpreter,
 ) -> Result<Resolution, Failure> {
+    ask_uv(uv, python, manifest, interpreter).await.map_err(|failure| manifest.damaged_file().unwrap_or(failure))
+}
+
+async fn ask_uv(
+    uv: &Uv<'_>,
+    python: &Python,
+    manifest: &Manifest,
+    interpreter: &Interpreter,
+) -> Result<Resolution, Failure> {
     let provided: Vec<String> = python.provided.iter().map(|name| package_name(name)).collect();
     let compiler = |arguments| Compiler::new(uv, interpreter, arguments);
     let resolved = match (&manifest.dependencies, &manifest.own_project) {
@@ -142,7 +151,7 @@ fn project_arguments(uv: &Uv, python: &Python, project: &Project) -> Result<Vec<
 /// Refuses an extra or a group that the project does not have, and names those that it has.
 fn check_choices(python: &Python, project: &Project) -> Result<(), Failure> {
     // Otherwise only uv can tell: the names come from the build backend, or from the workspace's members.
-    if !project.has("project") || project.has_dynamic_dependencies() {
+    if project.has_dynamic_dependencies() || (project.is_workspace_root() && !project.has("project")) {
         return Ok(());
     }
     let names_under = |key: &str| -> Vec<String> {

@@ -18,7 +18,7 @@ use crate::builders::tool::{Finished, Tool};
 
 const INSTALL_HINT: &str = "install uv: `pip install uv`, or see docs.astral.sh/uv";
 pub(super) const NETWORK_HINT: &str =
-    "check that the package index can be reached, and your login to it: in its URL, in ~/.netrc, or in UV_INDEX_*";
+    "if uv could not reach an index, check its address, and your login: in its URL, in ~/.netrc, or in UV_INDEX_*";
 pub(super) const LOCAL_BUILD_HINT: &str =
     "a local project is built in a copy of its files: `inputs` adds files, `env` and `passEnv` variables";
 /// Lies above the copy. It ends uv's search for settings and for a workspace, should the cache be inside a project.

@@ -5,7 +5,7 @@ use podwright_registry_mock::Registry;
 use crate::harness::{Project, shell};
 use crate::images::{noise, platforms, python_layer, received};
 use crate::wheels::{Wheel, lock_project, on_python_base, python_project};
-use crate::workspace::{Change, check_changes, printed, touch, upgrade, workflow};
+use crate::workspace::{Change, check_changes, printed, stand_in, touch, upgrade, workflow};
 
 const PACKAGES: &str = "build:app:packages";
 
@@ -80,7 +80,7 @@ fn uv_lock_decides_the_versions_and_a_stale_one_is_refused() {
 fn a_local_wheel_that_changes_under_its_name_is_installed_anew() {
     for requirements in ["./wheels/tool-1-py3-none-any.whl", "--find-links wheels\ntool==1"] {
         let project = python_project("python: {}", requirements, []);
-        project.write("app/main.py", "import tool.word");
+        project.write("app/main.py", "import tool.word").write("app/wheels/.gitignore", "*");
         for word in ["one", "two"] {
             Wheel::new("tool", "1").file("tool/word.py", format!("print('{word}')")).write(&project.path("app/wheels"));
             assert_eq!(printed(&project), word);
@@ -122,4 +122,12 @@ fn an_upgrade_that_installs_other_files_does_not_double_a_live_run() {
     assert!(upgraded.ran().contains(&PACKAGES));
     assert_eq!(upgraded.run("job"), live);
     assert_ne!(rebuilt, live);
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn an_old_uv_is_refused_with_the_version_that_is_needed() {
+    let mut project = python_project("python: {}", "", []);
+    stand_in(&mut project, "uv", "echo uv 0.5.1");
+    project.run("run").exits(1).says("needs uv 0.9.8 or later, and this is 0.5.1");
 }

@@ -13,7 +13,7 @@ const BACKENDS: [(&str, &str); 4] = [
     ("setuptools", "setuptools.build_meta"),
     ("hatchling", "hatchling.build"),
     ("poetry-core", "poetry.core.masonry.api"),
-    ("uv_build", "uv_build"),
+    ("uv_build>=0.8,<1", "uv_build"),
 ];
 
 fn pyproject(name: &str, backend: usize, rest: &str) -> String {

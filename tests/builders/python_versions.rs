@@ -289,7 +289,12 @@ fn each_kind_of_failure_has_its_own_hint() {
     lock_project(&project, "app", "dependencies = ['mac']");
     project.run("build").exits(1).says("`mac`").says("each package needs a file for Python 3.11 on");
     project.replace("app/pyproject.toml", "['mac']", "[]").run("build").exits(1).says("`uv lock` brings");
-    project.replace("app/uv.lock", "version = 1", "<<<<<<< HEAD").run("build").exits(1).says("uv.lock: ").says("line 1");
+    project
+        .replace("app/uv.lock", "version = 1", "<<<<<<< HEAD")
+        .run("build")
+        .exits(1)
+        .says("uv.lock: ")
+        .says("line 1");
 
     std::fs::remove_file(project.path("app/uv.lock")).unwrap();
     project.write("app/requirements.txt", "mac");

@@ -9,7 +9,7 @@ use toml::{Table, Value};
 
 use super::pylock::Pylock;
 use super::pyproject::{PROJECT_FILES, PYPROJECT, Project, read_toml, value_at, wheel_folders};
-use super::requirements::Requirements;
+use super::requirements::{Requirements, is_archive};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::Sources;
 use crate::builders::tool::without_logins;
@@ -84,7 +84,13 @@ impl Manifest {
         let dependencies = if is_project_file(&file) {
             let project = own_project.insert(Project::read(&folder));
             finder.add_project(&folder)?;
-            finder.add_lock(project, &file)?
+            let root = project.workspace_root().map_or_else(|| folder.clone(), |root| root.folder);
+            let dependencies = finder.add_lock(project, &root, &file)?;
+            // An export's paths start at the root in some versions of uv, and in others where it runs.
+            if matches!(dependencies, Dependencies::UvLock) {
+                folder = root;
+            }
+            dependencies
         } else if is_pylock(&file) {
             finder.add_pylock_paths(&file)?;
             Dependencies::Pylock
@@ -113,7 +119,9 @@ impl Manifest {
     /// The error for the first manifest or lock that is not TOML. It is looked for only once uv has failed.
     pub(super) fn damaged_file(&self) -> Option<Failure> {
         for project in &self.projects {
-            for (name, hint) in [(PYPROJECT, "correct that line"), (UV_LOCK, "restore it, or delete it and run `uv lock`")] {
+            for (name, hint) in
+                [(PYPROJECT, "correct that line"), (UV_LOCK, "restore it, or delete it and run `uv lock`")]
+            {
                 let file = project.folder.join(name);
                 if self.sources.has(&file)
                     && let Err(error) = fs::read_to_string(&file).unwrap_or_default().parse::<Table>()
@@ -185,12 +193,11 @@ impl Finder<'_> {
         Ok(())
     }
 
-    fn add_lock(&mut self, project: &Project, file: &Path) -> Result<Dependencies, Failure> {
-        let root = project.workspace_root().map_or_else(|| project.folder.clone(), |root| root.folder);
+    fn add_lock(&mut self, project: &Project, root: &Path, file: &Path) -> Result<Dependencies, Failure> {
         let (uv_lock, poetry_lock) = (root.join(UV_LOCK), project.folder.join(POETRY_LOCK));
         if uv_lock.exists() && file.ends_with(PYPROJECT) {
             self.add_file(&uv_lock)?;
-            self.add_uv_lock_paths(&uv_lock, &root)?;
+            self.add_uv_lock_paths(&uv_lock, root)?;
             Ok(Dependencies::UvLock)
         } else if poetry_lock.exists() || project.has("tool.poetry") {
             self.add_file(&poetry_lock)?;
@@ -250,7 +257,19 @@ impl Finder<'_> {
             return Ok(());
         }
         let path = self.sources.join(folder, relative);
-        self.add_file(&path)
+        let mut archives: Vec<PathBuf> =
+            fs::read_dir(&path).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
+        archives.retain(|file| is_archive(&file.to_string_lossy()));
+        archives.sort();
+        // Otherwise it is an index with a folder for each package, or a page of links.
+        if archives.is_empty() {
+            return self.add_file(&path);
+        }
+        // One by one, since `uv build` puts a `.gitignore` beside its wheels that hides them all.
+        for archive in archives {
+            self.add_file(&archive)?;
+        }
+        Ok(())
     }
 
     /// uv takes its settings from the nearest folder that has any, and a workspace's member from the root.

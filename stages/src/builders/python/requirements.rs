@@ -155,13 +155,17 @@ impl<'a> Requirement<'a> {
         if let Some(location) = rest.strip_prefix('@') {
             return Self { name: Some(package_name(name)), versions: "", location: Some(location.trim()) };
         }
-        let is_archive = [".whl", ".tar.gz", ".zip"].iter().any(|suffix| text.ends_with(suffix));
-        if is_editable || is_archive || text.starts_with('.') || text.contains('/') || text.starts_with("file:") {
+        if is_editable || is_archive(text) || text.starts_with('.') || text.contains('/') || text.starts_with("file:") {
             let location = text.split('[').next().unwrap_or(text);
             return Self { name: name_in_location(location), versions: "", location: Some(location) };
         }
         Self { name: Some(package_name(name)), versions: rest, location: None }
     }
+}
+
+/// Whether the file is a wheel or a source archive.
+pub(super) fn is_archive(name: &str) -> bool {
+    [".whl", ".tar.gz", ".tgz", ".tar.bz2", ".zip"].iter().any(|suffix| name.ends_with(suffix))
 }
 
 fn name_in_location(location: &str) -> Option<String> {

@@ -52,8 +52,13 @@ async fn ask_uv(
         }
         (Dependencies::UvLock, Some(project)) => {
             check_choices(python, project)?;
-            let pruned = export(uv, python, interpreter, &provided).await?;
-            let whole = if provided.is_empty() { pruned.clone() } else { export(uv, python, interpreter, &[]).await? };
+            let mut arguments = choice_arguments(python);
+            if let Some(member) = project.name().filter(|_| project.folder != manifest.folder) {
+                arguments.push(format!("--package={member}").into());
+            }
+            let pruned = export(uv, &arguments, interpreter, &provided).await?;
+            let whole =
+                if provided.is_empty() { pruned.clone() } else { export(uv, &arguments, interpreter, &[]).await? };
             Resolved { pylock: pruned, wanted_versions: provided::versions_in(&whole, &provided) }
         }
         (Dependencies::Poetry { is_locked }, Some(project)) => {
@@ -102,10 +107,15 @@ fn take_projects(pylock: &mut Pylock, uv: &Uv, manifest: &Manifest) -> Result<Ve
     Ok(projects)
 }
 
-async fn export(uv: &Uv<'_>, python: &Python, interpreter: &Interpreter, prune: &[String]) -> Result<Pylock, Failure> {
+async fn export(
+    uv: &Uv<'_>,
+    arguments: &[OsString],
+    interpreter: &Interpreter,
+    prune: &[String],
+) -> Result<Pylock, Failure> {
     let export = uv
         .command(&["export", "--locked", "--no-default-groups", "--format=pylock.toml"])?
-        .args(choice_arguments(python))
+        .args(arguments)
         .args(prune.iter().map(|name| format!("--prune={name}")));
     let finished = export.run(Stdout::Captured).await?;
     let hint = if uv.a_backend_failed() {

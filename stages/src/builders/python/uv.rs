@@ -6,6 +6,7 @@ use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use pep508_rs::pep440_rs::Version;
 use podwright_engine::{At, Failure, Folder};
 
 use super::indexes::Indexes;
@@ -17,6 +18,8 @@ use crate::builders::sources::Sources;
 use crate::builders::tool::{Finished, Tool};
 
 const INSTALL_HINT: &str = "install uv: `pip install uv`, or see docs.astral.sh/uv";
+/// Older ones lack `pylock.toml`, or `--excludes`.
+const OLDEST_VERSION: [u64; 3] = [0, 9, 8];
 pub(super) const NETWORK_HINT: &str =
     "if uv could not reach an index, check its address, and your login: in its URL, in ~/.netrc, or in UV_INDEX_*";
 pub(super) const LOCAL_BUILD_HINT: &str =
@@ -26,7 +29,13 @@ const BOUNDARY: &str = "[project]\nname = \"podwright-build\"\nversion = \"0\"\n
 
 pub(super) async fn version(build: &WorkspaceBuild) -> Result<String, Failure> {
     let printed = Tool::new(build, "uv", &build.workspace.path, INSTALL_HINT).args(["--version"]).ask().await?;
-    Ok(printed.split_whitespace().nth(1).unwrap_or(&printed).to_owned())
+    let version = printed.split_whitespace().nth(1).unwrap_or(&printed);
+    let oldest = Version::new(OLDEST_VERSION);
+    if version.parse().is_ok_and(|version: Version| version < oldest) {
+        let message = format!("workspace {:?} needs uv {oldest} or later, and this is {version}", build.workspace.name);
+        return Err(Failure::new(message, "`uv self update`, or `pip install --upgrade uv`"));
+    }
+    Ok(version.to_owned())
 }
 
 /// uv exits with 1 when it refuses what it was asked, and with 2 when it could not try, as with no network.
@@ -125,11 +134,12 @@ impl<'a> Uv<'a> {
         }
         let mut tool = Tool::new(self.build, "uv", &self.folder, INSTALL_HINT)
             .args(arguments)
-            .args(["--no-progress", "--preview-features=pylock"])
+            .args(["--no-progress"])
             .working_in(&self.work, self.sources.copy_root(self.work.path()))?;
         tool.command
             .env_clear()
             .envs(&self.indexes.variables)
+            .env("UV_PREVIEW_FEATURES", "pylock")
             .env("UV_NO_INSTALLER_METADATA", "1")
             .env("PYTHONPATH", python_path)
             .env("PYTHONDONTWRITEBYTECODE", "1")

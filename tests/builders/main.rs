@@ -19,6 +19,7 @@ mod python_poetry;
 mod python_projects;
 mod python_versions;
 mod script;
+mod shared_packages;
 mod sharing;
 mod wheels;
 mod workspace;

@@ -191,14 +191,17 @@ impl RunHandle for MachineRun {
     }
 
     async fn release(&mut self, attempt: u32) -> Result<(), Error> {
-        let mut orphaned_ranks = Vec::new();
-        for rank in self.ranks.values() {
-            if rank.id.attempt == attempt && rank.exit_code.is_none() {
+        let mut failed_ranks = Vec::new();
+        for rank in self.ranks.values().filter(|rank| rank.id.attempt == attempt) {
+            // No keeper saw its end.
+            if rank.exit_code.is_none() {
                 self.rank_folder(rank.id).kill_marked_processes();
-                orphaned_ranks.push(rank.id.rank);
+            }
+            if rank.exit_code != Some(0) {
+                failed_ranks.push(rank.id.rank);
             }
         }
-        self.runtime.release(&self.helpers.state, &self.record.run, attempt, &orphaned_ranks).await;
+        self.runtime.release(&self.helpers.state, &self.record.run, attempt, &failed_ranks).await;
         Ok(())
     }
 

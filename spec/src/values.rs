@@ -152,10 +152,11 @@ pub(crate) fn platform(text: &str) -> Result<String, Fault> {
     }
 }
 
-/// The path without `.` and empty parts, unless it holds `..`.
+/// The path without `.` and empty parts, unless it holds `..` or a name that images use for a deleted file.
 fn tidy(path: &str) -> Option<String> {
     let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
-    parts.iter().all(|part| *part != ".." && !part.starts_with(".wh.")).then(|| parts.join("/"))
+    let is_forbidden = |part: &&str| *part == ".." || part.starts_with(".wh.");
+    if parts.iter().any(is_forbidden) { None } else { Some(parts.join("/")) }
 }
 
 pub(crate) fn absolute_path(text: &str) -> Result<String, Fault> {

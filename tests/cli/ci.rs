@@ -35,7 +35,9 @@ fn commit_all(project: &Project) -> impl Fn(&str) -> String {
     let git = |line: &str| {
         shell(project.tool("git").args(["-c", "user.name=a", "-c", "user.email=a@example.com"]).args(line.split(' ')))
     };
-    ["init -q", "add .", "commit -qm one"].into_iter().for_each(|line| drop(git(line)));
+    for line in ["init -q", "add .", "commit -qm one"] {
+        git(line);
+    }
     git
 }
 

@@ -88,7 +88,9 @@ fn the_variables_of_ci_systems_log_in() {
     ] {
         let mut site = guarded(Auth::Bearer(bearer()));
         let host = site.host();
-        variables.iter().for_each(|(name, value)| _ = site.project.set(name, value.replace("{host}", &host)));
+        for (name, value) in variables {
+            site.project.set(name, value.replace("{host}", &host));
+        }
         gets_in(&site);
     }
 }
@@ -246,7 +248,9 @@ fn a_mount_asks_for_the_right_to_read_its_source() {
 fn tokens_that_expire_halfway_are_renewed() {
     for uses in [1, 2, 5] {
         let site = logged_in(Auth::Bearer(Bearer { token_uses: Some(uses), ..bearer() }));
-        (0..40).for_each(|n| _ = site.write(format!("code/part{n}/data"), crate::site::noise(n, 10_000)));
+        for n in 0..40 {
+            site.write(format!("code/part{n}/data"), crate::site::noise(n, 10_000));
+        }
         assert_eq!(site.image().names().len(), 41);
     }
 }

@@ -83,10 +83,9 @@ fn each_passing_fault_is_survived_at_each_step() {
         site.registry.set_auth(Auth::Bearer(Bearer::default()));
         let reads =
             ["HEAD base/manifests", "GET /token", "GET manifests", "GET blobs", "HEAD app/manifests", "HEAD blobs"];
-        reads
-            .iter()
-            .chain(&["POST uploads", "PUT uploads", "PUT manifests"])
-            .for_each(|step| site.registry.inject(step, 1, fault.clone()));
+        for step in reads.iter().chain(&["POST uploads", "PUT uploads", "PUT manifests"]) {
+            site.registry.inject(step, 1, fault.clone());
+        }
         site.builds_cleanly();
     }
 }

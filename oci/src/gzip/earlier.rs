@@ -66,7 +66,10 @@ mod tests {
     fn only_an_equal_block_is_found() {
         let (first, second) = (text(5000), text(7000));
         let mut gzip = Gzip::new(tempfile::tempfile().unwrap(), None).unwrap();
-        [&first, &second].iter().try_for_each(|block| gzip.write_all(block).and_then(|()| gzip.cut())).unwrap();
+        for block in [&first, &second] {
+            gzip.write_all(block).unwrap();
+            gzip.cut().unwrap();
+        }
         let (blob, blocks) = gzip.finish().unwrap();
         let stored = serde_json::to_vec(&blocks).unwrap();
         let earlier = Earlier::new(blob, &serde_json::from_slice(&stored).unwrap());

@@ -132,7 +132,9 @@ mod tests {
 
     fn gzip(bytes: &[u8], piece: usize) -> Vec<u8> {
         let mut gzip = Gzip::new(Vec::new(), None).unwrap();
-        bytes.chunks(piece).for_each(|piece| gzip.write_all(piece).unwrap());
+        for piece in bytes.chunks(piece) {
+            gzip.write_all(piece).unwrap();
+        }
         gzip.finish().unwrap().0
     }
 

@@ -126,12 +126,20 @@ async fn from_config(
 /// Docker's keys may be URLs. Podman's may hold a path, and the longest wins.
 fn best_entry<'a>(map: &'a Value, repository: &Repository) -> Option<&'a Value> {
     let name = format!("{repository}/");
-    let matching = map.as_object()?.iter().filter_map(|(key, entry)| {
-        let key = key.split_once("://").map_or(key.as_str(), |(_, rest)| rest.split('/').next().unwrap_or(rest));
+    let mut best = None;
+    let mut best_length = 0;
+    for (key, entry) in map.as_object()? {
+        let key = match key.split_once("://") {
+            Some((_, rest)) => rest.split('/').next().unwrap_or(rest),
+            None => key,
+        };
         let key = key.replacen("index.docker.io", DOCKER_HUB, 1).replacen("registry-1.docker.io", DOCKER_HUB, 1);
-        name.starts_with(&format!("{}/", key.trim_end_matches('/'))).then_some((key.len(), entry))
-    });
-    matching.max_by_key(|(length, _)| *length).map(|(_, entry)| entry)
+        if key.len() >= best_length && name.starts_with(&format!("{}/", key.trim_end_matches('/'))) {
+            best = Some(entry);
+            best_length = key.len();
+        }
+    }
+    best
 }
 
 fn from_entry(entry: &Value) -> Option<Credential> {

@@ -93,7 +93,9 @@ fn pod_fragments_merge_with_lists_by_name() {
         "pod: {spec: {hostIPC: null, containers: [{name: side, image: s}, {name: main, stdin: true}]}}",
     ) {
         let mut pod = Value::Null;
-        shape(&job, 1).settings.pod.iter().for_each(|fragment| merge_fragment(&mut pod, fragment));
+        for fragment in &shape(&job, 1).settings.pod {
+            merge_fragment(&mut pod, fragment);
+        }
         let containers = json!([{"name": "main", "tty": true, "stdin": true}, {"name": "side", "image": "s"}]);
         assert_eq!(pod, json!({"spec": {"priority": 5, "containers": containers}}));
     }

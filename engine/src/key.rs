@@ -23,7 +23,7 @@ impl fmt::Display for StageKey {
 pub struct Key {
     values: Vec<(String, Digest)>,
     /// The positions in `values` of those that `fingerprint` leaves out.
-    versions: Vec<usize>,
+    not_in_fingerprint: Vec<usize>,
     trees: Vec<(PathBuf, Arc<Tree>)>,
     rows: OnceLock<Vec<u8>>,
 }
@@ -33,7 +33,7 @@ impl Key {
         let identity = Hasher::default().field(kind).field(revision.to_le_bytes()).finish();
         Self {
             values: vec![("Podwright's version".to_owned(), identity)],
-            versions: vec![0],
+            not_in_fingerprint: vec![0],
             trees: Vec::new(),
             rows: OnceLock::new(),
         }
@@ -46,12 +46,16 @@ impl Key {
 
     /// Adds a part that changes with an upgrade, and not with anything that the user asked for.
     pub fn add_version(&mut self, label: impl Into<String>, value: impl AsRef<[u8]>) {
-        self.versions.push(self.values.len());
+        self.not_in_fingerprint.push(self.values.len());
         self.add(label, value);
     }
 
     pub fn add_list(&mut self, label: impl Into<String>, values: impl IntoIterator<Item = impl AsRef<[u8]>>) {
         let mut hasher = Hasher::default();
+        let mut values = values.into_iter().peekable();
+        if values.peek().is_none() {
+            self.not_in_fingerprint.push(self.values.len());
+        }
         for value in values {
             hasher.field(value);
         }
@@ -72,13 +76,12 @@ impl Key {
         hasher.finish()
     }
 
-    /// A digest of all parts but the versions. It leaves out empty parts too, so a new setting that is unset keeps it.
+    /// A digest of all parts but the versions. It leaves out empty lists too, so a new setting that is unset keeps it.
     /// Runs record it, so rewording the label of a builder's part makes a live run unrecognisable after an upgrade.
     pub fn fingerprint(&self) -> Digest {
-        let empty = [Digest::of(""), Hasher::default().finish()];
         let mut hasher = Hasher::default();
         for (position, (label, digest)) in self.values.iter().enumerate() {
-            if !self.versions.contains(&position) && !empty.contains(digest) {
+            if !self.not_in_fingerprint.contains(&position) {
                 hasher.field(label).field(digest.0);
             }
         }
@@ -157,6 +160,8 @@ mod tests {
         upgraded.add_list("a new setting", [""; 0]);
         assert_ne!(upgraded.digest(), released.digest());
         assert_eq!(upgraded.fingerprint(), released.fingerprint());
+        upgraded.add("a variable that is set to nothing", "");
+        assert_ne!(upgraded.fingerprint(), released.fingerprint());
         assert_ne!(key(1, "1.0", "make all").fingerprint(), released.fingerprint());
     }
 }

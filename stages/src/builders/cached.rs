@@ -206,7 +206,9 @@ impl<B: Builder> Build<B> {
         }
         let search_paths = self.builder.search_paths(&self.build.workspace);
         // In these cases the key does not tell what the user wants to run, and only the result does.
-        if certainty == Certainty::Unkeyed || self.build.context.request.rebuild {
+        let has_unkeyed_inputs =
+            certainty == Certainty::Unkeyed || self.builder.reads_unkeyed_sources(&facts.of_builder);
+        if has_unkeyed_inputs || self.build.context.request.rebuild {
             return Built { search_paths, ..Built::of_files(pieces) };
         }
         let Destination { dest, owner: (user, group), .. } = Destination::of(&self.build.workspace);

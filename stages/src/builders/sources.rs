@@ -102,11 +102,7 @@ impl Sources {
     pub(super) fn join(&mut self, folder: &Path, relative: &Path) -> PathBuf {
         let mut path = folder.to_owned();
         for part in relative.components() {
-            match part {
-                Component::ParentDir => _ = path.pop(),
-                Component::CurDir => {}
-                other => path.push(other),
-            }
+            path = join_lexically(&path, part.as_ref());
             self.raise_top_to_cover(&path);
         }
         path
@@ -194,6 +190,19 @@ impl Sources {
         layout.write(&build.context.store, &copy)?;
         Ok(copy.join(self.below_top(&self.workspace)).components().collect())
     }
+}
+
+/// Resolves `..` without looking at the disk.
+pub(super) fn join_lexically(folder: &Path, relative: &Path) -> PathBuf {
+    let mut path = folder.to_owned();
+    for part in relative.components() {
+        match part {
+            Component::ParentDir => _ = path.pop(),
+            Component::CurDir => {}
+            other => path.push(other),
+        }
+    }
+    path
 }
 
 /// Whether a link leads out of the folder that its own path is relative to.

@@ -4,7 +4,7 @@
 //! backend turns out to read are checked at each lookup.
 
 use std::collections::BTreeSet;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::{Entry, Failure, Key, Tree};
@@ -13,7 +13,7 @@ use podwright_spec::Workspace;
 use super::pyproject::{PROJECT_FILES, Project};
 use super::uv::{self, Uv};
 use crate::builders::cached::WorkspaceBuild;
-use crate::builders::sources::Sources;
+use crate::builders::sources::{Sources, join_lexically};
 use crate::builders::tool::{Stdout, Tool};
 use crate::builders::{FileRead, files};
 
@@ -126,19 +126,6 @@ pub(super) fn paths_read(uv: &Uv, projects: &[ProjectFiles]) -> BTreeSet<PathBuf
 
 pub(super) fn is_unchanged(workspace: &Path, sources: &Sources, file: &FileRead) -> bool {
     sources.find(&join_lexically(workspace, &file.path)).and_then(Entry::digest) == file.digest
-}
-
-/// Works out `..` without looking at the disk, as `Sources` does.
-pub(super) fn join_lexically(folder: &Path, relative: &Path) -> PathBuf {
-    let mut path = folder.to_owned();
-    for part in relative.components() {
-        match part {
-            Component::ParentDir => _ = path.pop(),
-            Component::CurDir => {}
-            other => path.push(other),
-        }
-    }
-    path
 }
 
 async fn snapshot(build: &WorkspaceBuild, workspace: Workspace) -> Result<Arc<Tree>, Failure> {

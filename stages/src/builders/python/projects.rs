@@ -17,12 +17,12 @@ use super::indexes::Indexes;
 use super::interpreter::unmet_requirement;
 use super::manifest::{Dependencies, Manifest};
 use super::notes::{NeededProject, Notes};
-use super::project_files::{self, ProjectFiles, is_python, join_lexically};
+use super::project_files::{self, ProjectFiles, is_python};
 use super::pyproject::Project;
 use super::uv::Uv;
 use super::{provided_with, run_steps_hint};
 use crate::builders::cached::WorkspaceBuild;
-use crate::builders::sources::Sources;
+use crate::builders::sources::{Sources, join_lexically};
 use crate::builders::{Built, Destination, FileRead, Piece, Target, tool};
 
 /// Below `dest`: the projects' metadata and scripts.

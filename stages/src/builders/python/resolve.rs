@@ -10,13 +10,13 @@ use toml::Value;
 use super::interpreter::Interpreter;
 use super::manifest::{Dependencies, Manifest};
 use super::notes::{NeededProject, Notes};
-use super::project_files::join_lexically;
 use super::provided::{self, Compiler, Resolved};
 use super::pylock::Pylock;
 use super::pyproject::{PYPROJECT, Project};
 use super::requirements::Requirements;
 use super::uv::{LOCAL_BUILD_HINT, NETWORK_HINT, Uv, is_refusal};
 use super::{package_name, poetry};
+use crate::builders::sources::join_lexically;
 use crate::builders::tool::Stdout;
 use crate::explain::some_of;
 

@@ -7,6 +7,9 @@ use podwright_engine::Failure;
 use podwright_oci::BlobStream;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+/// Raised whenever the same files would give a layer with other bytes.
+pub(crate) const LAYER_REVISION: u32 = 3;
+
 /// The store and images both name blobs by their SHA-256.
 pub(crate) fn blob_name(digest: podwright_oci::Digest) -> podwright_engine::Digest {
     podwright_engine::Digest(digest.0)

@@ -106,31 +106,57 @@ fn a_plan_publishes_no_listing() {
 }
 
 #[test]
+#[ignore = "needs uv"]
+fn a_shipped_python_version_that_would_turn_pyenv_elsewhere_gets_a_warning() {
+    let team = Team::new("python: {}");
+    let mut files = vec![("pyenv/shims/python3".to_owned(), ""), ("pyenv/version".to_owned(), "3.11.9\n")];
+    for (version, minor) in [("3.11.9", "3.11"), ("3.12.4", "3.12")] {
+        files.push((format!("pyenv/versions/{version}/bin/python3"), ""));
+        files.push((format!("pyenv/versions/{version}/lib/python{minor}/os.py"), ""));
+    }
+    let files: Vec<(&str, &str)> = files.iter().map(|(path, text)| (path.as_str(), *text)).collect();
+    let build = |variables: &[&str], file: &str| {
+        put_base(&team.registry, [tar(&files)], variables);
+        team.project.write("app/.python-version", file).run("build").ok()
+    };
+    let path = "PATH=/pyenv/shims";
+    build(&[path], "3.12\n")
+        .says("names 3.12, which pyenv would start, but the packages are for 3.11.9")
+        .says("`exclude`");
+    build(&[path], "3.13\n").says("names 3.13, which pyenv does not have").says("PYENV_VERSION");
+    build(&[path], "3.11\n").never_says("warning");
+    build(&[path, "PYENV_VERSION=3.11"], "3.12\n").never_says("warning");
+}
+
+#[test]
 #[ignore = "slow; needs uv and 3 GiB of memory"]
 fn slow_a_base_over_two_gibibytes_needs_no_setting() {
     let team = Team::new("python: {provided: [torch]}");
-    let mut layers = vec![add_layer(&team.registry, &python_layer("3.11", &["torch-2.5.1"]))];
+    let python = python_layer("3.11", &["torch-2.5.1"]);
     let weights = vec![0u8; 128 << 20];
-    for number in 0..17 {
-        layers.push(add_layer(&team.registry, &tar(&[(&format!("weights/{number}"), &weights)])));
-    }
-    let digests: Vec<&Value> = layers.iter().map(|layer| &layer["digest"]).collect();
-    let config = json!({"os": "linux", "architecture": "amd64", "rootfs": {"type": "layers", "diff_ids": digests}});
-    let mut config = add_layer(&team.registry, config.to_string().as_bytes());
-    config["mediaType"] = "application/vnd.oci.image.config.v1+json".into();
-    let media_type = "application/vnd.oci.image.manifest.v1+json";
-    let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": layers});
-    team.registry.put_manifest("base", "1", media_type, manifest.to_string().as_bytes());
+    let large = (0..17).map(|number| tar(&[(&format!("weights/{number}"), &weights)]));
+    let digests = put_base(&team.registry, [python].into_iter().chain(large), &[]);
 
     let plan = team.project.summary("plan --backend container");
     assert!(plan.reason("build:app:packages").contains("depends on"), "{plan:?}");
     team.project.run("build").ok().says("reading 2.1 GiB").never_says("warning");
     team.project.on_another_machine().run("build").ok().never_says("reading").never_says("warning");
-    assert!(digests.iter().all(|digest| downloads(&team.registry, digest.as_str().unwrap()) == 1));
+    assert!(digests.iter().all(|digest| downloads(&team.registry, digest) == 1));
 }
 
-/// Uncompressed. Returns its descriptor.
-fn add_layer(registry: &Registry, bytes: &[u8]) -> Value {
-    let media_type = "application/vnd.oci.image.layer.v1.tar";
-    json!({"mediaType": media_type, "digest": registry.put_blob("base", bytes), "size": bytes.len()})
+/// Puts a base of uncompressed layers at `base:1`, and returns their digests.
+fn put_base(registry: &Registry, layers: impl IntoIterator<Item = Vec<u8>>, variables: &[&str]) -> Vec<String> {
+    let put = |kind: &str, bytes: &[u8]| {
+        let media_type = format!("application/vnd.oci.image.{kind}");
+        json!({"mediaType": media_type, "digest": registry.put_blob("base", bytes), "size": bytes.len()})
+    };
+    let layers: Vec<Value> = layers.into_iter().map(|layer| put("layer.v1.tar", &layer)).collect();
+    let digests: Vec<String> = layers.iter().map(|layer| layer["digest"].as_str().unwrap().to_owned()).collect();
+    let rootfs = json!({"type": "layers", "diff_ids": digests});
+    let config = json!({"os": "linux", "architecture": "amd64", "config": {"Env": variables}, "rootfs": rootfs});
+    let config = put("config.v1+json", config.to_string().as_bytes());
+    let media_type = "application/vnd.oci.image.manifest.v1+json";
+    let manifest = json!({"schemaVersion": 2, "mediaType": media_type, "config": config, "layers": layers});
+    registry.put_manifest("base", "1", media_type, manifest.to_string().as_bytes());
+    digests
 }

@@ -198,6 +198,8 @@ fn an_interrupt_stops_the_step() {
         let is_running =
             || project.tool("pgrep").args(["-f", &format!("sleep {seconds}")]).output().unwrap().status.success();
         eventually("the step's end", || (!is_running()).then_some(()));
+        // Podman leaves its working container mounted, which would keep the test's folder from being removed.
+        shell(project.tool("buildah").args(["rm", "--all"]));
     }
 }
 

@@ -13,7 +13,7 @@ use podwright_oci::{Contents, Descriptor, GlibcVersion, LayerContents};
 use podwright_spec::parse_quantity;
 use serde::{Deserialize, Serialize};
 
-use super::python::{Interpreter, Settings};
+use super::python::{Interpreter, Pyenv, Settings, overridable_pyenv};
 use super::{Base, Source, shared_listings};
 use crate::blobs::blocking_reader;
 use crate::context::Context;
@@ -25,7 +25,7 @@ const DEFAULT_CHECK_LIMIT: u64 = 2 << 30;
 const LARGE_DOWNLOAD: u64 = 100 << 20;
 const LAYERS_AT_ONCE: usize = 4;
 /// Raised whenever the same contents would give another [`System`].
-const SYSTEM_FORMAT: u32 = 2;
+const SYSTEM_FORMAT: u32 = 3;
 
 /// What Python packages must suit.
 #[derive(Clone, Serialize, Deserialize)]
@@ -38,6 +38,8 @@ pub(crate) struct System {
     pub packages: BTreeMap<String, Option<String>>,
     pub glibc: Option<GlibcVersion>,
     pub is_musl: bool,
+    /// Present if `python3` is a pyenv shim that obeys a `.python-version` in the working directory.
+    pub pyenv: Option<Pyenv>,
 }
 
 /// Listings that were fetched from the registry, by their layer's digest.
@@ -71,6 +73,7 @@ impl Base {
             packages: interpreter.as_ref().map(Interpreter::packages).unwrap_or_default(),
             glibc: contents.glibc(),
             is_musl: contents.has_musl(),
+            pyenv: overridable_pyenv(&contents, &settings),
         };
         context.store.put(name, &system)?;
         Ok(Some(system))
@@ -105,7 +108,8 @@ impl Base {
             return;
         }
         let mut listings = Vec::new();
-        for layer in self.readable_layers() {
+        // From the top, where a base that was never read differs from one that was.
+        for layer in self.readable_layers().rev() {
             let Some(listing) = context.store.get(listing_name(layer)) else { return };
             listings.push((layer.digest, listing));
         }
@@ -121,7 +125,7 @@ impl Base {
         hasher
     }
 
-    fn readable_layers(&self) -> impl Iterator<Item = &Descriptor> {
+    fn readable_layers(&self) -> impl DoubleEndedIterator<Item = &Descriptor> {
         self.image.layers().iter().filter(|layer| !layer.is_foreign())
     }
 

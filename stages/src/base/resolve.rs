@@ -7,9 +7,9 @@ use podwright_engine::{At, Failure, Key, Lookup, Planned, Produced, Selection, S
 use podwright_oci::{BaseName, Digest, Documents, Image, ImageLayout, Platform, Reference, select_image};
 
 use super::{Base, Source, import_archive};
+use crate::blobs::LAYER_REVISION;
 use crate::context::Context;
 use crate::explain::Explain;
-use crate::image::LAYER_REVISION;
 
 pub(crate) struct Resolve {
     pub context: Arc<Context>,

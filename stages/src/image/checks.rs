@@ -1,11 +1,12 @@
 //! Refuses an image whose built programs could not start on its base.
 
 use std::collections::HashSet;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::Path;
 
 use podwright_engine::{EntryKind, Failure};
 use podwright_oci::{Contents, Executable, Platform};
+use podwright_spec::Builder;
 
 use super::placement::Placement;
 use crate::base::Base;
@@ -45,7 +46,30 @@ pub(super) async fn check(
             }
         }
     }
+    for (piece, _) in pieces {
+        let Some(text) = python_version_file(context, piece) else { continue };
+        let Some(system) = base.system(context).await? else {
+            findings.is_complete = false;
+            continue;
+        };
+        if let Some(effect) = system.pyenv.and_then(|pyenv| pyenv.effect_of_local_file(&text)) {
+            findings.warnings.push(format!(
+                "base {} uses pyenv, and the .python-version of workspace {:?} {effect}; leave that file out with `exclude`, or set PYENV_VERSION in the base",
+                base.name, piece.to.workspace
+            ));
+        }
+    }
     Ok(findings)
+}
+
+/// The text of a `.python-version` at the top of a Python workspace, as `uv init` writes one.
+fn python_version_file(context: &Context, piece: &Piece) -> Option<String> {
+    let workspace = context.request.workflow.workspaces.get(&piece.to.workspace)?;
+    if !matches!(workspace.builder, Some(Builder::Python(_))) {
+        return None;
+    }
+    let entry = piece.tree.find(Path::new(".python-version"))?;
+    fs::read_to_string(piece.tree.root().join(&entry.path)).ok()
 }
 
 fn built_programs(pieces: &[(&Piece, &Placement)]) -> Vec<Program> {

@@ -13,10 +13,9 @@ use super::duplicates::{Content, is_python};
 use super::grouping::{Bucket, Tier};
 use super::placement::Placement;
 use super::secrets::looks_secret;
+use crate::blobs::LAYER_REVISION;
 use crate::explain::path_text;
 
-/// Raised whenever the same files would give other bytes.
-pub(crate) const REVISION: u32 = 3;
 /// Smaller files are read whole.
 const SMALLEST_STREAMED: u64 = 4 << 20;
 /// How many bytes of small files are read at a time.
@@ -50,7 +49,7 @@ impl LayerSource<'_> {
     /// Every member's digest must be known.
     pub(super) fn cache_key(&self) -> Digest {
         let mut hasher = Hasher::default();
-        hasher.field("layer").field(REVISION.to_le_bytes()).field(self.workspace);
+        hasher.field("layer").field(LAYER_REVISION.to_le_bytes()).field(self.workspace);
         hasher.field([u8::from(self.holds_packages())]);
         self.placement.hash_into(&mut hasher);
         for &member in self.members {
@@ -66,7 +65,7 @@ impl LayerSource<'_> {
             return None;
         }
         let mut hasher = Hasher::default();
-        hasher.field("last layer").field(REVISION.to_le_bytes()).field(scope).field(self.workspace);
+        hasher.field("last layer").field(LAYER_REVISION.to_le_bytes()).field(scope).field(self.workspace);
         hasher.field([self.bucket.tier as u8]).field(self.bucket.number.to_le_bytes());
         self.placement.hash_into(&mut hasher);
         Some(hasher.finish())

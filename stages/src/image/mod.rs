@@ -17,7 +17,6 @@ mod secrets;
 mod upload;
 
 pub(crate) use export::Exporter;
-pub(crate) use layer::REVISION as LAYER_REVISION;
 pub(crate) use pack::{Recipe, pack_scan};
 pub(crate) use packer::Packer;
 pub(crate) use patch::{Patch, Patched};
@@ -25,5 +24,3 @@ pub(crate) use placement::{Placement, refuse_conflicts};
 pub(crate) use progress::with_progress;
 pub(crate) use push::Push;
 pub(crate) use upload::{Blobs, Uploader, content_tag};
-
-pub(crate) use crate::blobs::blocking_reader;

@@ -12,8 +12,9 @@ use tokio::sync::OnceCell;
 use super::grouping::COARSEST;
 use super::pack::Recipe;
 use super::placement::{Placement, refuse_conflicts};
-use super::{Blobs, checks, file_warnings, layer};
+use super::{Blobs, checks, file_warnings};
 use crate::base::Base;
+use crate::blobs::LAYER_REVISION;
 use crate::builders::{Built, Piece, search_paths, warn_about_packages};
 use crate::context::Context;
 use crate::explain::Explain;
@@ -182,7 +183,7 @@ impl Stage for Patch {
     type Record = PatchRecord;
     type Output = Patched;
     const KIND: &'static str = "patch";
-    const REVISION: u32 = 1 + layer::REVISION;
+    const REVISION: u32 = 1 + LAYER_REVISION;
 
     async fn observe(&self, key: &mut Key) -> Result<PatchInputs, Failure> {
         let builds = self.builds.iter().map(Handle::get).collect::<Result<_, _>>()?;

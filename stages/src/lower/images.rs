@@ -66,24 +66,24 @@ impl<'a> ImageStages<'a> {
         let context = self.context;
         let mut handles = Vec::new();
         for workspace in names.iter().filter_map(|name| context.request.workflow.workspaces.get(name)) {
-            let stem = format!("build:{}", workspace.name);
+            let first_id = format!("build:{}", workspace.name);
             let add_files = |graph: &mut Graph, id| builders::add_files(graph, id, context, workspace);
             let Some(builder) = &workspace.builder else {
-                handles.push(self.build(graph, stem, None, add_files));
+                handles.push(self.build(graph, first_id, None, add_files));
                 continue;
             };
             let add_builder =
                 |graph: &mut Graph, id| builders::add_builder(graph, id, context, workspace, builder, target);
             let Builder::Python(python) = builder else {
-                handles.push(self.build(graph, stem, target.stage(), add_builder));
+                handles.push(self.build(graph, first_id, target.stage(), add_builder));
                 continue;
             };
 
-            let files = self.build(graph, stem.clone(), None, add_files);
-            let packages = self.build(graph, format!("{stem}:packages"), target.stage(), add_builder);
+            let files = self.build(graph, first_id.clone(), None, add_files);
+            let packages = self.build(graph, format!("{first_id}:packages"), target.stage(), add_builder);
             handles.extend([files.clone(), packages.clone()]);
             if builders::may_name_projects(workspace, python) {
-                handles.push(self.build(graph, format!("{stem}:projects"), target.stage(), |graph, id| {
+                handles.push(self.build(graph, format!("{first_id}:projects"), target.stage(), |graph, id| {
                     let stages = builders::PythonStages { files, packages };
                     builders::add_python_projects(graph, id, context, workspace, python, target, stages)
                 }));
@@ -92,27 +92,29 @@ impl<'a> ImageStages<'a> {
         handles
     }
 
+    /// Calls `add` with the stage's id, unless that build for that base is there.
     fn build(
         &mut self,
         graph: &mut Graph,
-        stem: String,
+        first_id: String,
         base: Option<StageIndex>,
         add: impl FnOnce(&mut Graph, String) -> Handle<Built>,
     ) -> Handle<Built> {
-        let known = self.builds.entry(stem.clone()).or_default();
+        let known = self.builds.entry(first_id.clone()).or_default();
         if let Some(build) = known.iter().find(|build| build.base == base) {
             return build.handle.clone();
         }
         let id = match base.and_then(|base| self.bases.label_of(base)) {
-            Some(label) if !known.is_empty() => format!("{stem} for {label}"),
-            _ => stem,
+            Some(label) if !known.is_empty() => format!("{first_id} for {label}"),
+            _ => first_id,
         };
         let handle = add(graph, id);
         known.push(BuildFor { base, handle: handle.clone() });
         handle
     }
 
-    pub(super) fn image(&mut self, graph: &mut Graph, image: &Image, user: &str) -> Result<RankImage, Failure> {
+    /// The stages are named after the first rank that has this image.
+    pub(super) fn image(&mut self, graph: &mut Graph, image: &Image, first_rank: &str) -> Result<RankImage, Failure> {
         if let Some(known) = self.images.get(image) {
             return Ok(known.clone());
         }
@@ -122,30 +124,38 @@ impl<'a> ImageStages<'a> {
         let is_in_a_registry =
             matches!(&image.base, Base::Named(name) if matches!(name.parse(), Ok(BaseName::Registry(_))));
         let is_published = builds.is_empty() && is_in_a_registry;
-        let image_stages = self.patch_and_push(graph, user, base, builds, is_published)?;
-        Ok(self.images.entry(image.clone()).or_insert(image_stages).clone())
+        let image_stages = self.patch_and_push(graph, first_rank, base, builds, is_published)?;
+        self.images.insert(image.clone(), image_stages.clone());
+        Ok(image_stages)
     }
 
     fn patch_and_push(
         &mut self,
         graph: &mut Graph,
-        user: &str,
+        first_rank: &str,
         base: Handle<crate::base::Base>,
         builds: Vec<Handle<Built>>,
         is_published: bool,
     ) -> Result<RankImage, Failure> {
         let context = Arc::clone(self.context);
-        let needs_push = !is_published && self.context.needs_pushed_images();
-        if needs_push && context.uploader.is_none() {
+        let has_registry = context.uploader.is_some();
+        if !is_published && !has_registry && context.needs_pushed_images() {
             let hint =
                 "set `registry` in the workflow, or pass --registry: a repository that the cluster can pull from";
-            return Err(Failure::misuse(format!("the image of {user} must be pushed, and there is no registry"), hint));
+            return Err(Failure::misuse(
+                format!("the image of {first_rank} must be pushed, and there is no registry"),
+                hint,
+            ));
         }
-        let after: Vec<StageIndex> = builds.iter().map(Handle::index).chain([base.index()]).collect();
-        let patched: Handle<Patched> =
-            graph.add(format!("patch:{user}"), after, Patch { context: Arc::clone(&context), base, builds });
-        let pushed = (context.uploader.is_some() && !is_published)
-            .then(|| graph.add(format!("push:{user}"), [patched.index()], Push::new(context, user, patched.clone())));
+        let mut after: Vec<StageIndex> = builds.iter().map(Handle::index).collect();
+        after.push(base.index());
+        let patch = Patch { context: Arc::clone(&context), base, builds };
+        let patched: Handle<Patched> = graph.add(format!("patch:{first_rank}"), after, patch);
+        let mut pushed = None;
+        if !is_published && has_registry {
+            let push = Push::new(context, first_rank, patched.clone());
+            pushed = Some(graph.add(format!("push:{first_rank}"), [patched.index()], push));
+        }
         Ok(RankImage { patched, pushed })
     }
 }

@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 use podwright_oci::{Contents, Image, Item};
 
 use self::pyenv::Choice;
+pub(crate) use self::pyenv::Pyenv;
 
 /// The parts of an image's configuration that Python and pyenv obey.
 pub(super) struct Settings {
@@ -169,14 +170,23 @@ impl<'a> Interpreter<'a> {
 fn program_on_path(contents: &Contents, settings: &Settings) -> Option<PathBuf> {
     for folder in settings.variable("PATH")?.split(':').map(Path::new) {
         let Some(program) = program_in(contents, folder) else { continue };
-        let Some(root) = pyenv::root_of_shim(contents, &program) else { return Some(program) };
-        match pyenv::choice(contents, &root, settings.variable("PYENV_VERSION")) {
-            Choice::Installed(prefix) => return program_in(contents, &prefix.join("bin")),
+        let Some(pyenv) = Pyenv::of_shim(contents, &program) else { return Some(program) };
+        match pyenv.choice(settings.variable("PYENV_VERSION")) {
+            Choice::Installed(name) => return program_in(contents, &pyenv.versions_folder.join(name).join("bin")),
             Choice::NotInstalled => return None,
             Choice::System => {}
         }
     }
     None
+}
+
+/// The pyenv whose shim `python3` is, unless `PYENV_VERSION` keeps it from reading a `.python-version`.
+pub(super) fn overridable_pyenv(contents: &Contents, settings: &Settings) -> Option<Pyenv> {
+    if settings.variable("PYENV_VERSION").is_some() {
+        return None;
+    }
+    let program = settings.variable("PATH")?.split(':').find_map(|folder| program_in(contents, Path::new(folder)))?;
+    Pyenv::of_shim(contents, &program)
 }
 
 fn program_in(contents: &Contents, folder: &Path) -> Option<PathBuf> {

@@ -66,24 +66,45 @@ jobs: {{job: {{roles: [{{name: r, image: scratch, workspaces: [a, b], resources:
     finish(&project);
 }
 
-/// A live run as another release would have launched it from the same sources: under another key.
-fn live_run_with_another_key(fingerprint: Option<Value>) -> (Project, String) {
-    let project = script_job("", 1, WAIT_FOR_GO);
-    let run = project.summary("run --detach").run("job");
+fn edit_record(project: &Project, run: &str, field: &str, value: Value) {
     let path = project.state().join(format!("runs/{run}/run.json"));
     let mut record: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
-    record["key"] = json!("0".repeat(64));
-    if let Some(fingerprint) = fingerprint {
-        record["fingerprint"] = fingerprint;
-    }
+    record[field] = value;
     fs::write(path.with_extension("new"), record.to_string()).unwrap();
     fs::rename(path.with_extension("new"), path).unwrap();
+}
+
+/// Makes the run look as if a release that gives other digests had launched it.
+fn change_key(project: &Project, run: &str) {
+    edit_record(project, run, "key", json!("0".repeat(64)));
+}
+
+fn live_run_with_another_key() -> (Project, String) {
+    let project = script_job("", 1, WAIT_FOR_GO);
+    let run = project.summary("run --detach").run("job");
+    change_key(&project, &run);
     (project, run)
 }
 
 #[test]
+fn a_success_with_another_key_is_not_repeated_while_a_live_run_builds_on_it() {
+    let project = Project::new(&format!(
+        "version: 1\nname: test\njobs:
+  prepare: {{roles: [{{name: r, image: scratch, command: 'true'}}]}}
+  train: {{needs: [prepare], roles: [{{name: r, image: scratch, command: '{WAIT_FOR_GO}'}}]}}"
+    ));
+    let first = project.summary("run --detach");
+    change_key(&project, &first.run("prepare"));
+    change_key(&project, &first.run("train"));
+    let again = project.summary("run --detach");
+    assert_eq!([again.run("prepare"), again.run("train")], [first.run("prepare"), first.run("train")]);
+    finish(&project);
+    assert_eq!(project.summary("run").results("launch"), ["ran", "ran"]);
+}
+
+#[test]
 fn a_live_run_of_the_same_sources_is_attached_to_whatever_its_key() {
-    let (project, live) = live_run_with_another_key(None);
+    let (project, live) = live_run_with_another_key();
     project.run("run --detach").ok().says(&format!("attaching to {live}"));
     assert_eq!(live_runs(&project), [live]);
     project.write("code/more", "an edit").run("run --detach").ok().never_says("attaching").never_says("warning");
@@ -93,7 +114,8 @@ fn a_live_run_of_the_same_sources_is_attached_to_whatever_its_key() {
 
 #[test]
 fn a_live_run_without_a_fingerprint_gets_a_warning() {
-    let (project, live) = live_run_with_another_key(Some(Value::Null));
+    let (project, live) = live_run_with_another_key();
+    edit_record(&project, &live, "fingerprint", Value::Null);
     project.run("run --detach").ok().says(&format!("warning: run {live} of job job is still running"));
     finish(&project);
 }

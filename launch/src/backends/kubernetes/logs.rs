@@ -39,10 +39,10 @@ struct Cursor {
 #[derive(Clone, Copy, Default, PartialEq)]
 enum Position {
     #[default]
-    InStamp,
-    InLine(Timestamp),
+    Stamp,
+    Line(Timestamp),
     /// A line without a time is the kubelet's own complaint, not the rank's.
-    InKubeletMessage,
+    KubeletMessage,
 }
 
 impl Cursor {
@@ -50,7 +50,7 @@ impl Cursor {
     fn resume(&mut self) -> Option<Timestamp> {
         self.repeats = self.passed.clone();
         self.stamp.clear();
-        self.position = Position::InStamp;
+        self.position = Position::Stamp;
         self.window_start()
     }
 
@@ -62,18 +62,18 @@ impl Cursor {
     fn feed(&mut self, bytes: &[u8]) -> Vec<u8> {
         let mut fresh = Vec::with_capacity(bytes.len());
         for mut piece in bytes.split_inclusive(|byte| *byte == b'\n') {
-            if self.position == Position::InStamp {
+            if self.position == Position::Stamp {
                 let end = piece.iter().position(|byte| matches!(byte, b' ' | b'\n'));
                 let (stamp, rest) = piece.split_at(end.map_or(piece.len(), |end| end + 1));
                 self.stamp.extend_from_slice(stamp);
                 if end.is_none() && self.stamp.len() <= LONGEST_STAMP {
                     continue;
                 }
-                self.position = parse_stamp(&self.stamp).map_or(Position::InKubeletMessage, Position::InLine);
+                self.position = parse_stamp(&self.stamp).map_or(Position::KubeletMessage, Position::Line);
                 self.stamp.clear();
                 piece = rest;
             }
-            if let Position::InLine(time) = self.position {
+            if let Position::Line(time) = self.position {
                 let mut repeated = 0;
                 if let Some(left) = self.repeats.get_mut(&time) {
                     repeated = piece.len().min(*left);
@@ -82,8 +82,8 @@ impl Cursor {
                 fresh.extend_from_slice(&piece[repeated..]);
                 *self.passed.entry(time).or_default() += piece.len() - repeated;
             }
-            if piece.ends_with(b"\n") || (piece.is_empty() && self.position == Position::InKubeletMessage) {
-                self.position = Position::InStamp;
+            if piece.ends_with(b"\n") || (piece.is_empty() && self.position == Position::KubeletMessage) {
+                self.position = Position::Stamp;
             }
         }
         if let Some(start) = self.window_start() {

@@ -152,7 +152,7 @@ pub trait RunHandle: Send {
     /// Gives up on ranks that do not confirm that they have stopped.
     async fn abandon(&mut self, ranks: &[RankId]) -> Result<(), Error>;
     /// Removes what an attempt's ranks shared: their addresses, host files and keys.
-    async fn release(&mut self, attempt: u32) -> Result<(), Error>;
+    async fn delete_attempt_resources(&mut self, attempt: u32) -> Result<(), Error>;
 
     /// Starts a supervisor that outlives this process.
     async fn detach(&mut self, image: Option<&SupervisorImage>, observer: &dyn Observer) -> Result<(), Error>;

@@ -94,7 +94,7 @@ async fn check(
         }
         if other.run.plan.fingerprint.is_none() && !request.rerun {
             observer.warn(format!(
-                "run {} of job {} is still running; an older Podwright launched it, so it may be this same job. \
+                "run {} of job {} is still running; an older Podwright launched it, so it may be running the same code. \
                  `podwright cancel` ends either run",
                 other.run.name, run.plan.job
             ));

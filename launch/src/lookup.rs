@@ -86,14 +86,14 @@ struct JobRuns<'a> {
 
 impl JobRuns<'_> {
     fn decide(&self) -> Decision {
-        let by_key = self.latest_with_key().map(|latest| self.judge(latest));
+        let by_key = self.latest_with_key().map(|latest| self.decision_for(latest));
         let reason = match by_key {
             Some(Decision::Launch(reason)) => reason,
             Some(decision) => return decision,
             None => LaunchReason::NoEarlierRun,
         };
         for record in self.records {
-            if self.has_same_sources(&record.run) && matches!(self.judge(record), Decision::Attach(_)) {
+            if self.has_same_sources(&record.run) && matches!(self.decision_for(record), Decision::Attach(_)) {
                 return Decision::Attach(record.clone());
             }
         }
@@ -113,11 +113,15 @@ impl JobRuns<'_> {
 
     fn successes_with_another_key(&self) -> Vec<&RunRecord> {
         let is_equal = |record: &&RunRecord| record.run.key != self.request.key && self.has_same_sources(&record.run);
-        self.records.iter().filter(is_equal).filter(|record| matches!(self.judge(record), Decision::Reuse(_))).collect()
+        self.records
+            .iter()
+            .filter(is_equal)
+            .filter(|record| matches!(self.decision_for(record), Decision::Reuse(_)))
+            .collect()
     }
 
     /// Whether a run that is equal to the request can serve it.
-    fn judge(&self, record: &RunRecord) -> Decision {
+    fn decision_for(&self, record: &RunRecord) -> Decision {
         let request = self.request;
         let reason = match record.status.phase {
             _ if request.rerun => LaunchReason::Rerun,

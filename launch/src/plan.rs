@@ -133,7 +133,7 @@ impl Gang {
     }
 
     /// Whether the gang can succeed while this rank still runs, as a helper or an MPI worker's sshd does.
-    pub(crate) fn only_serves(&self, rank: usize) -> bool {
+    pub(crate) fn is_auxiliary(&self, rank: usize) -> bool {
         self.ranks[rank].helper || (self.policy.framework == Framework::Mpi && rank > 0)
     }
 

@@ -169,7 +169,7 @@ impl Cause {
             (Fault::OutOfMemory, _) => "ran out of memory".to_owned(),
             (Fault::Evicted, _) => "was evicted".to_owned(),
             (Fault::Deleted, _) => "was deleted".to_owned(),
-            (Fault::NodeLost, _) => "was cut off: node lost".to_owned(),
+            (Fault::NodeLost, _) => "lost its node".to_owned(),
             (Fault::CannotStart, _) => "cannot start".to_owned(),
             (Fault::Refused, _) => "was refused".to_owned(),
             (Fault::StartTimeout, _) => {

@@ -15,7 +15,7 @@ pub struct RunRequest {
     pub git: Option<Git>,
     /// The output folder to take over.
     pub resume_output: Option<String>,
-    /// Launch anew, even if an equal run is live or has succeeded.
+    /// Launch again, even if an equal run is live or has succeeded.
     pub rerun: bool,
     /// Cancel the job's other live runs.
     pub replace: bool,

@@ -114,7 +114,7 @@ pub(crate) const JOB: Table = &[&[
     key("restarts", Count, "How often the whole gang restarts after a failure. The default is 0."),
     key("timeout", Text, "The longest the run may take from its first rank's start, as 12h."),
     key("startTimeout", Text, "The longest ranks may wait to start. The default is 30m, or none with `gang`."),
-    key("cache", Flag, "False launches anew even after a success."),
+    key("cache", Flag, "False launches again even after a success."),
     key("gang", Object(GANG), "A gang scheduler that places all ranks or none."),
     key("defaults", Object(DEFAULTS), "Settings for every role."),
     required("roles", Objects(ROLE), "Groups of ranks, numbered in this order."),

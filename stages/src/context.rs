@@ -89,7 +89,7 @@ impl Context {
     }
 
     /// Shows the stream's progress.
-    pub(crate) fn shown(&self, label: String, size: u64, stream: BlobStream) -> BlobStream {
+    pub(crate) fn with_progress(&self, label: String, size: u64, stream: BlobStream) -> BlobStream {
         with_progress(&*self.request.reporter, label, size, stream)
     }
 }

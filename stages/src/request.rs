@@ -48,7 +48,7 @@ pub enum Goal {
 pub struct Launching {
     pub kind: BackendKind,
     pub backend: Arc<dyn Backend>,
-    /// The jobs to launch anew.
+    /// The jobs to launch again.
     pub rerun: HashSet<String>,
     /// The run whose output folder its job takes over.
     pub resume: Option<RunRecord>,

@@ -77,7 +77,7 @@ fn uv_lock_decides_the_versions_and_a_stale_one_is_refused() {
 
 #[test]
 #[ignore = "needs uv and Python"]
-fn a_local_wheel_that_changes_under_its_name_is_installed_anew() {
+fn a_local_wheel_that_changes_under_its_name_is_installed_again() {
     for requirements in ["./wheels/tool-1-py3-none-any.whl", "--find-links wheels\ntool==1"] {
         let project = python_project("python: {}", requirements, []);
         project.write("app/main.py", "import tool.word").write("app/wheels/.gitignore", "*");

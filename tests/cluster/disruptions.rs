@@ -41,7 +41,7 @@ fn survives_a_lost_node(cluster: &OnCluster, line: &str, before_the_loss: impl F
     let node = rank_pods(cluster)[1]["spec"]["nodeName"].as_str().unwrap().to_owned();
     before_the_loss(&node);
     let outage = Outage::begin(&format!("node {}", &node[4..]));
-    let output = running.finish().ok().says(&format!("rank 1 (rank-1) on {node} was cut off: node lost"));
+    let output = running.finish().ok().says(&format!("rank 1 (rank-1) on {node} lost its node"));
     output.says("[job/rank-0] attempt 2 resumes from 3").says("[job/rank-1] attempt 2 resumes from 3");
 
     let state = cluster.objects("nodes").into_iter().find(|known| known["metadata"]["name"] == node).unwrap();

@@ -38,7 +38,7 @@ fn a_launch_is_cached_until_something_that_it_depends_on_changes() {
 }
 
 #[test]
-fn a_failed_or_uncached_job_is_launched_anew() {
+fn a_failed_or_uncached_job_is_launched_again() {
     let failing = script_job("", 1, "exit 1");
     failing.run("run").exits(1);
     assert_eq!(failing.run("run --json").exits(1).summary().run("job").rsplit('-').next(), Some("2"));

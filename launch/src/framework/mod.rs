@@ -172,7 +172,7 @@ impl<'a> Processes<'a> {
         variables
     }
 
-    /// torchrun reads the `PET_` variables and sets the others anew for each process; a bare script reads the others.
+    /// torchrun reads the `PET_` variables and sets the others again for each process; a bare script reads the others.
     fn torch_variables(&self, number: usize) -> Vec<(&'static str, String)> {
         let first_process = self.first_process.get(number).copied().unwrap_or(self.world_size);
         vec![

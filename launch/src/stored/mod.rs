@@ -185,7 +185,7 @@ fn parse_versioned<T: DeserializeOwned>(subject: &str, bytes: &[u8]) -> Result<T
 }
 
 fn damaged(subject: &str, detail: &str) -> Error {
-    Error::new(format!("{subject} is damaged: {detail}"), "launch the job anew")
+    Error::new(format!("{subject} is damaged: {detail}"), "launch the job again")
 }
 
 #[cfg(test)]

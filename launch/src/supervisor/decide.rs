@@ -23,7 +23,7 @@ pub(super) enum Step {
     Create(Vec<usize>),
     Stop(Vec<RankId>),
     Abandon(Vec<RankId>),
-    Release,
+    DeleteAttemptResources,
     Wait,
     Done,
 }
@@ -76,7 +76,7 @@ impl Attempt<'_> {
             }
         }
         // A helper may well fail once those that it served are gone, so success is looked at first.
-        if suspects.iter().all(|suspect| self.gang.only_serves(suspect.rank)) {
+        if suspects.iter().all(|suspect| self.gang.is_auxiliary(suspect.rank)) {
             return self.store_as_started(Phase::Stopping(RunState::Succeeded));
         }
         if let Some(cause) = blame::find_cause(self.gang, self.status, &suspects, self.view) {
@@ -101,8 +101,8 @@ impl Attempt<'_> {
         if !self.view.fresh {
             return Step::Refresh;
         }
-        if !self.view.released {
-            return Step::Release;
+        if !self.view.resources_deleted {
+            return Step::DeleteAttemptResources;
         }
         let now = self.view.now;
         Step::Store(match self.status.phase {

@@ -79,7 +79,7 @@ pub(crate) async fn supervise_handle(
         followers,
         ranks: Vec::new(),
         reported_serial: None,
-        is_fresh: false,
+        just_refreshed: false,
         released_attempt: None,
         refusal: None,
     };
@@ -106,7 +106,7 @@ struct Supervisor<'a> {
     /// The serial of the status that the observer was last told of.
     reported_serial: Option<u64>,
     // What this supervisor has just done. Forgetting it only costs a repetition.
-    is_fresh: bool,
+    just_refreshed: bool,
     released_attempt: Option<u32>,
     refusal: Option<Refusal>,
 }
@@ -163,7 +163,7 @@ impl Supervisor<'_> {
         }
         if self.options.read_only {
             return match status.phase {
-                Phase::Finished(_) if self.is_fresh => Step::Done,
+                Phase::Finished(_) if self.just_refreshed => Step::Done,
                 Phase::Finished(_) => Step::Refresh,
                 _ => Step::Wait,
             };
@@ -171,8 +171,8 @@ impl Supervisor<'_> {
         let refusal = self.refusal.as_ref().filter(|refusal| refusal.attempt == status.attempt);
         let view = View {
             ranks: &self.ranks,
-            fresh: self.is_fresh,
-            released: self.released_attempt == Some(status.attempt),
+            fresh: self.just_refreshed,
+            resources_deleted: self.released_attempt == Some(status.attempt),
             refusal: refusal.map(|refusal| refusal.message.as_str()),
             cancel,
             lag: self.handle.reporting_lag(),
@@ -182,8 +182,8 @@ impl Supervisor<'_> {
     }
 
     async fn take(&mut self, step: Step) -> Result<(), Error> {
-        let was_fresh = self.is_fresh;
-        self.is_fresh = false;
+        let was_just_refreshed = self.just_refreshed;
+        self.just_refreshed = false;
         match step {
             Step::Store(mut status) => {
                 self.add_last_lines(&mut status).await;
@@ -191,15 +191,15 @@ impl Supervisor<'_> {
             }
             Step::Refresh => {
                 self.handle.refresh().await?;
-                self.is_fresh = true;
+                self.just_refreshed = true;
             }
             Step::Create(ranks) => self.create(&ranks).await?,
             Step::Stop(ranks) => self.handle.stop(&ranks).await?,
             Step::Abandon(ranks) => self.handle.abandon(&ranks).await?,
-            Step::Release => {
+            Step::DeleteAttemptResources => {
                 let attempt = self.handle.record().status.attempt;
-                self.handle.release(attempt).await?;
-                self.is_fresh = was_fresh;
+                self.handle.delete_attempt_resources(attempt).await?;
+                self.just_refreshed = was_just_refreshed;
                 self.released_attempt = Some(attempt);
             }
             Step::Wait | Step::Done => self.handle.wait().await?,

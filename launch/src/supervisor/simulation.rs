@@ -40,7 +40,7 @@ struct Supervisor {
     status: Option<RunStatus>,
     ranks: BTreeMap<RankId, RankStatus>,
     fresh: bool,
-    released: Option<u32>,
+    resources_deleted: Option<u32>,
     refused: Option<u32>,
     cancel: bool,
     /// Decided, and not yet carried out.
@@ -67,7 +67,7 @@ impl World {
             (RankState::Pending(_), _) => RankState::Running,
             (_, 2..10) => RankState::Failed([Fault::Exit, Fault::OutOfMemory, Fault::Evicted][rng.usize(..3)]),
             (_, 10..14) => RankState::Unreachable,
-            (_, 60..) if !self.gang.only_serves(id.rank) => {
+            (_, 60..) if !self.gang.is_auxiliary(id.rank) => {
                 self.completed.insert(id);
                 RankState::Succeeded
             }
@@ -81,7 +81,7 @@ impl World {
 
     fn act(&mut self, supervisor: &mut Supervisor, step: Step, rng: &mut Rng, calm: bool) {
         let known = supervisor.status.clone().unwrap();
-        let was_fresh = std::mem::take(&mut supervisor.fresh);
+        let was_just_refreshed = std::mem::take(&mut supervisor.fresh);
         match step {
             Step::Store(status) if self.status.serial == known.serial => {
                 assert!(!self.status.is_finished(), "a finished run changed");
@@ -141,10 +141,10 @@ impl World {
                     supervisor.ranks.remove(&id);
                 }
             }
-            Step::Release => {
+            Step::DeleteAttemptResources => {
                 self.addresses.remove(&known.attempt);
-                supervisor.released = Some(known.attempt);
-                supervisor.fresh = was_fresh;
+                supervisor.resources_deleted = Some(known.attempt);
+                supervisor.fresh = was_just_refreshed;
             }
             Step::Wait => {
                 let age = if calm { 0 } else { rng.usize(0..6) };
@@ -170,7 +170,7 @@ impl World {
             assert!(!self.addresses.contains(&id.attempt), "an abandoned rank was not cut off");
         }
         if self.status.state() == RunState::Succeeded {
-            let mut needed = (0..self.gang.ranks.len()).filter(|rank| !self.gang.only_serves(*rank));
+            let mut needed = (0..self.gang.ranks.len()).filter(|rank| !self.gang.is_auxiliary(*rank));
             assert!(
                 needed.all(|rank| self.completed.contains(&RankId { attempt, rank })),
                 "a failed gang is called a success"
@@ -214,7 +214,7 @@ fn history(seed: u64) -> RunStatus {
                     let view = View {
                         ranks: &supervisor.ranks.values().cloned().collect::<Vec<_>>(),
                         fresh: supervisor.fresh,
-                        released: supervisor.released == Some(status.attempt),
+                        resources_deleted: supervisor.resources_deleted == Some(status.attempt),
                         refusal: (supervisor.refused == Some(status.attempt)).then_some("quota"),
                         cancel: supervisor.cancel,
                         lag: Duration::from_secs(1),
@@ -257,7 +257,7 @@ fn blamed(ranks: &[(RankState, Option<i32>, u64)]) -> Option<usize> {
     let view = View {
         ranks: &ranks,
         fresh: true,
-        released: false,
+        resources_deleted: false,
         refusal: None,
         cancel: false,
         lag: Duration::from_secs(1),
@@ -282,7 +282,7 @@ fn a_gang_that_cannot_be_created_ends_at_its_start_timeout() {
     let at = |now| View {
         ranks: &[],
         fresh: false,
-        released: false,
+        resources_deleted: false,
         refusal: None,
         cancel: false,
         lag: Duration::ZERO,

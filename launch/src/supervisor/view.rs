@@ -12,7 +12,7 @@ pub(super) struct View<'a> {
     /// The ranks were read just now, after the status. Only then does a missing rank mean anything.
     pub fresh: bool,
     /// This attempt's addresses have been removed.
-    pub released: bool,
+    pub resources_deleted: bool,
     /// Why this attempt's ranks could not be created.
     pub refusal: Option<&'a str>,
     pub cancel: bool,

@@ -88,7 +88,7 @@ impl Base {
         }
         match self.source_of(layer) {
             Source::Registry(remote) => {
-                Ok(context.shown(format!("pull {}", self.name), layer.size, remote.blob(layer)))
+                Ok(context.with_progress(format!("pull {}", self.name), layer.size, remote.blob(layer)))
             }
             Source::Layout(layout) => self.stream_from_layout(layout, layer),
             Source::Archive(path) => {

@@ -11,7 +11,7 @@ use podwright_engine::{
 use podwright_spec::Workspace;
 use serde::{Deserialize, Serialize};
 
-use super::{Built, Destination, FileRead, NIX_STORE, Part, Piece, Target, share};
+use super::{Built, Destination, FileRead, NIX_STORE, OutputKind, Piece, Target, share};
 use crate::context::Context;
 
 const IN_REGISTRY: &str = "found in the registry";
@@ -60,26 +60,26 @@ impl WorkspaceBuild {
 
 /// How far a result follows from its key.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Certainty {
+pub(super) enum Cacheability {
     /// The builder read something that is not in the key, so the result is not cached.
-    Unkeyed,
+    Never,
     /// Another machine, or another day, might give another result. It is cached, and shared only on request.
-    Local,
+    ThisMachine,
     /// The key decides the result, so it is shared by default.
-    Determined,
+    Shared,
 }
 
 /// What a builder made.
 pub(super) struct Product {
-    pub parts: Vec<(Part, Tree)>,
-    pub certainty: Certainty,
+    pub parts: Vec<(OutputKind, Tree)>,
+    pub cacheability: Cacheability,
     /// Source files outside the key that the builder turned out to read. A change to one is a cache miss.
     pub files_read: Vec<FileRead>,
 }
 
 impl Product {
-    pub(super) fn new(parts: Vec<(Part, Tree)>, certainty: Certainty) -> Self {
-        Self { parts, certainty, files_read: Vec::new() }
+    pub(super) fn new(parts: Vec<(OutputKind, Tree)>, cacheability: Cacheability) -> Self {
+        Self { parts, cacheability, files_read: Vec::new() }
     }
 }
 
@@ -93,7 +93,7 @@ pub(super) trait Builder: Send + Sync + 'static {
         key: &mut Key,
     ) -> impl Future<Output = Result<Self::Facts, Failure>> + Send;
 
-    /// Whether the result may turn out to be `Determined`, so that a shared copy is worth looking for.
+    /// Whether the result may turn out to be `Shared`, so that a shared copy is worth looking for.
     fn is_pinned(&self, facts: &Self::Facts) -> bool;
 
     /// Whether the result may have `files_read`. The registry holds a build under its key alone, so such a result is
@@ -131,20 +131,20 @@ pub(super) struct Facts<BuilderFacts> {
     of_builder: BuilderFacts,
     fingerprint: Digest,
     /// Set by a cache hit whose result belongs in the registry too.
-    to_publish: Option<Vec<(Part, Piece)>>,
+    to_publish: Option<Vec<(OutputKind, Piece)>>,
 }
 
 #[derive(Serialize, Deserialize)]
 pub(super) struct Record {
     parts: Vec<RecordedPart>,
-    certainty: Certainty,
+    cacheability: Cacheability,
     #[serde(default)]
     files_read: Vec<FileRead>,
 }
 
 #[derive(Serialize, Deserialize)]
 struct RecordedPart {
-    part: Part,
+    part: OutputKind,
     tree: Digest,
     /// The tree's top-level names, if it lies in the Nix store and not in Podwright's.
     nix_paths: Vec<String>,
@@ -161,7 +161,7 @@ impl Record {
             }
             parts.push(RecordedPart { part: *part, tree: tree.digest(), nix_paths });
         }
-        Self { parts, certainty: product.certainty, files_read: product.files_read.clone() }
+        Self { parts, cacheability: product.cacheability, files_read: product.files_read.clone() }
     }
 
     /// `None` if a tree is gone or has changed.
@@ -178,28 +178,29 @@ impl Record {
             }
             parts.push((recorded.part, tree));
         }
-        Some(Product { parts, certainty: self.certainty, files_read: self.files_read })
+        Some(Product { parts, cacheability: self.cacheability, files_read: self.files_read })
     }
 }
 
 impl<B: Builder> Build<B> {
-    fn is_shared(&self, facts: &B::Facts, certainty: Certainty) -> bool {
+    fn is_shared(&self, facts: &B::Facts, cacheability: Cacheability) -> bool {
         if self.build.context.uploader.is_none() || self.builder.reads_unkeyed_sources(facts) {
             return false;
         }
-        certainty != Certainty::Unkeyed && self.build.workspace.share.unwrap_or(certainty == Certainty::Determined)
+        cacheability != Cacheability::Never
+            && self.build.workspace.share.unwrap_or(cacheability == Cacheability::Shared)
     }
 
     fn looks_in_registry(&self, facts: &B::Facts) -> bool {
-        let expected = if self.builder.is_pinned(facts) { Certainty::Determined } else { Certainty::Local };
+        let expected = if self.builder.is_pinned(facts) { Cacheability::Shared } else { Cacheability::ThisMachine };
         self.is_shared(facts, expected) && !self.build.context.request.rebuild
     }
 
-    fn place(&self, parts: Vec<(Part, Tree)>) -> Vec<(Part, Piece)> {
+    fn place(&self, parts: Vec<(OutputKind, Tree)>) -> Vec<(OutputKind, Piece)> {
         parts.into_iter().map(|(part, tree)| (part, part.piece(tree, &self.build.workspace))).collect()
     }
 
-    fn output(&self, facts: &Facts<B::Facts>, parts: &[(Part, Piece)], certainty: Certainty) -> Built {
+    fn output(&self, facts: &Facts<B::Facts>, parts: &[(OutputKind, Piece)], cacheability: Cacheability) -> Built {
         let pieces: Vec<Piece> = parts.iter().map(|(_, piece)| piece.clone()).collect();
         for warning in self.builder.warnings(&self.build, &facts.of_builder, &pieces) {
             self.build.context.warn(warning);
@@ -207,7 +208,7 @@ impl<B: Builder> Build<B> {
         let search_paths = self.builder.search_paths(&self.build.workspace);
         // In these cases the key does not tell what the user wants to run, and only the result does.
         let has_unkeyed_inputs =
-            certainty == Certainty::Unkeyed || self.builder.reads_unkeyed_sources(&facts.of_builder);
+            cacheability == Cacheability::Never || self.builder.reads_unkeyed_sources(&facts.of_builder);
         if has_unkeyed_inputs || self.build.context.request.rebuild {
             return Built { search_paths, ..Built::of_files(pieces) };
         }
@@ -216,7 +217,7 @@ impl<B: Builder> Build<B> {
     }
 
     /// A build that cannot be shared is still good, so a failure is only a warning.
-    async fn publish(&self, key: StageKey, parts: &[(Part, Piece)], replaces: bool) {
+    async fn publish(&self, key: StageKey, parts: &[(OutputKind, Piece)], replaces: bool) {
         let WorkspaceBuild { context, workspace, .. } = &self.build;
         if let Err(failure) = share::publish(context, key, parts, replaces).await {
             context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
@@ -256,8 +257,8 @@ impl<B: Builder> Stage for Build<B> {
             return Ok(Lookup::Miss);
         };
         let parts = self.place(product.parts);
-        let output = self.output(facts, &parts, product.certainty);
-        if self.is_shared(&facts.of_builder, product.certainty) {
+        let output = self.output(facts, &parts, product.cacheability);
+        if self.is_shared(&facts.of_builder, product.cacheability) {
             facts.to_publish = Some(parts);
         }
         Ok(Lookup::Hit(output))
@@ -276,9 +277,9 @@ impl<B: Builder> Stage for Build<B> {
         if self.looks_in_registry(&facts.of_builder) {
             match share::fetch(context, key).await {
                 Ok(Some(parts)) => {
-                    let product = Product::new(parts, Certainty::Determined);
+                    let product = Product::new(parts, Cacheability::Shared);
                     let record = Some(Record::of(&product));
-                    let output = self.output(&facts, &self.place(product.parts), product.certainty);
+                    let output = self.output(&facts, &self.place(product.parts), product.cacheability);
                     return Ok(Produced { output, record, found: Some(IN_REGISTRY.to_owned()) });
                 }
                 Ok(None) => {}
@@ -291,12 +292,12 @@ impl<B: Builder> Stage for Build<B> {
         }
 
         let product = self.builder.build(&self.build, &facts.of_builder).await?;
-        let record = if product.certainty == Certainty::Unkeyed { None } else { Some(Record::of(&product)) };
+        let record = if product.cacheability == Cacheability::Never { None } else { Some(Record::of(&product)) };
         let parts = self.place(product.parts);
-        if self.is_shared(&facts.of_builder, product.certainty) {
+        if self.is_shared(&facts.of_builder, product.cacheability) {
             self.publish(key, &parts, replaces_shared_copy).await;
         }
-        Ok(Produced::new(self.output(&facts, &parts, product.certainty), record))
+        Ok(Produced::new(self.output(&facts, &parts, product.cacheability), record))
     }
 
     async fn plan(&self, key: StageKey, facts: Self::Facts) -> Result<Planned<Built>, Failure> {

@@ -73,7 +73,7 @@ impl Piece {
 
 /// What a builder's tree is, which decides where it lands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Part {
+enum OutputKind {
     /// Lands in `dest`.
     Result,
     PythonPackages,
@@ -81,7 +81,7 @@ enum Part {
     NixPackage,
 }
 
-impl Part {
+impl OutputKind {
     fn piece(self, tree: Tree, workspace: &Workspace) -> Piece {
         let to = match self {
             Self::Result => Destination::of(workspace),

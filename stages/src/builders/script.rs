@@ -6,8 +6,8 @@ use std::path::Path;
 use podwright_engine::{At, Digest, Failure, Key, Layout, Selection, Store, Tree};
 use podwright_spec::{Script, Workspace};
 
-use super::Part;
-use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
+use super::OutputKind;
+use super::cached::{Builder, Cacheability, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::{self, Stdout, Tool};
 
@@ -68,7 +68,7 @@ impl Builder for Script {
         }
         let outputs = Selection::only(&folder, &self.outputs);
         let tree = build.blocking(move |_, store| store_outputs(store, &outputs)).await?;
-        Ok(Product::new(vec![(Part::Result, tree)], Certainty::Local))
+        Ok(Product::new(vec![(OutputKind::Result, tree)], Cacheability::ThisMachine))
     }
 
     fn search_paths(&self, _: &Workspace) -> Vec<(&'static str, String)> {

@@ -16,7 +16,7 @@ use podwright_oci::{
 use serde::{Deserialize, Serialize};
 use tar::EntryType;
 
-use super::{Part, Piece};
+use super::{OutputKind, Piece};
 use crate::blobs::blocking_reader;
 use crate::context::Context;
 use crate::explain::Explain;
@@ -34,7 +34,7 @@ struct SharedBuild {
 
 #[derive(Serialize, Deserialize)]
 struct SharedPart {
-    part: Part,
+    part: OutputKind,
     tree: Digest,
     /// Where the tree lies in its layers.
     root: PathBuf,
@@ -80,7 +80,7 @@ pub(super) async fn find(context: &Context, key: StageKey) -> Result<Option<podw
 pub(super) async fn publish(
     context: &Arc<Context>,
     key: StageKey,
-    parts: &[(Part, Piece)],
+    parts: &[(OutputKind, Piece)],
     replaces: bool,
 ) -> Result<(), Failure> {
     let Some(uploader) = &context.uploader else { return Ok(()) };
@@ -111,7 +111,7 @@ pub(super) async fn publish(
 }
 
 /// Puts the build's trees in the store. `None` if the registry has no such build, and an error if its copy is damaged.
-pub(super) async fn fetch(context: &Arc<Context>, key: StageKey) -> Result<Option<Vec<(Part, Tree)>>, Failure> {
+pub(super) async fn fetch(context: &Arc<Context>, key: StageKey) -> Result<Option<Vec<(OutputKind, Tree)>>, Failure> {
     let Some(uploader) = &context.uploader else { return Ok(None) };
     let Some(digest) = find(context, key).await? else { return Ok(None) };
     let remote = &uploader.remote;
@@ -127,7 +127,7 @@ pub(super) async fn fetch(context: &Arc<Context>, key: StageKey) -> Result<Optio
     for shared in build.parts {
         let mut readers = Vec::new();
         for layer in layers.by_ref().take(shared.layers) {
-            let stream = context.shown("pull a shared build".to_owned(), layer.size, remote.blob(layer));
+            let stream = context.with_progress("pull a shared build".to_owned(), layer.size, remote.blob(layer));
             readers.push(blocking_reader(stream));
         }
         let (store, part) = (context.store.clone(), shared.part);

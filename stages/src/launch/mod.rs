@@ -24,7 +24,7 @@ use podwright_launch::{
 pub use self::failure::failure_of;
 pub(crate) use self::git::{GitAnswer, ask_git, no_git};
 pub(crate) use self::job_builds::{JobBuilds, RankImage, ShapeBuild};
-pub(crate) use self::plan::{Delivered, Plan, SupervisorSource};
+pub(crate) use self::plan::{Plan, StagedPayloads, SupervisorSource};
 pub(crate) use self::render::render;
 pub(crate) use self::snapshot::Snapshot;
 use crate::explain::Explain;

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 
 use podwright_engine::{Digest, Failure, Key, Lookup, Produced, Stage, StageKey, blocking};
-use podwright_launch::{Delivery, FolderHold, JobPlan, StateFolder, SupervisorImage};
+use podwright_launch::{Delivery, GcGuard, JobPlan, StateFolder, SupervisorImage};
 use podwright_spec::Backend as BackendKind;
 
 use super::job_builds::{JobBuilds, RankImage, ShapeBuild, outputs};
@@ -24,8 +24,8 @@ pub(crate) enum SupervisorSource {
 
 /// What the plans of one pass have stored or loaded. `gc` leaves the files alone until this is dropped.
 #[derive(Default)]
-pub(crate) struct Delivered {
-    files: Once<Digest, Arc<FolderHold>>,
+pub(crate) struct StagedPayloads {
+    files: Once<Digest, Arc<GcGuard>>,
     images: Once<String, ()>,
 }
 
@@ -35,7 +35,7 @@ pub(crate) struct Plan {
     pub builds: Arc<JobBuilds>,
     pub has_dependents: bool,
     pub supervisor: Option<SupervisorSource>,
-    pub delivered: Arc<Delivered>,
+    pub staged: Arc<StagedPayloads>,
 }
 
 impl Plan {
@@ -62,14 +62,14 @@ impl Plan {
             match shape {
                 ShapeBuild::Files { builds, .. } => {
                     for tree in LocalFiles::new(&outputs(builds)?).into_trees() {
-                        self.delivered.files.get(tree.id, self.store_tree(tree)).await?;
+                        self.staged.files.get(tree.id, self.store_tree(tree)).await?;
                     }
                 }
                 ShapeBuild::Image(image) if context.delivery() == Some(Delivery::LoadedImage) => {
                     let engine = context.session.container_engine().await?;
                     let name = image.name(context)?;
                     let patched = image.patched.get()?;
-                    self.delivered.images.get(name.clone(), load_image(context, &engine, &patched, &name)).await?;
+                    self.staged.images.get(name.clone(), load_image(context, &engine, &patched, &name)).await?;
                 }
                 // Its push stage has put it in the registry.
                 ShapeBuild::Image(_) => {}
@@ -78,7 +78,7 @@ impl Plan {
         Ok(())
     }
 
-    async fn store_tree(&self, tree: StoredTree) -> Result<Arc<FolderHold>, Failure> {
+    async fn store_tree(&self, tree: StoredTree) -> Result<Arc<GcGuard>, Failure> {
         let store = self.context.store.clone();
         let state = StateFolder::new(self.context.request.state_dir.clone());
         let _lock = store.lock(tree.id).await?;
@@ -86,7 +86,7 @@ impl Plan {
             let id = tree.id.to_string();
             let _while_writing = state.hold_files(&id).explained()?;
             tree.write(&store, &state.files_folder(&id))?;
-            // Held anew, since repairing a damaged folder replaces it.
+            // Held again, since repairing a damaged folder replaces it.
             state.hold_files(&id).explained().map(Arc::new)
         })
         .await

@@ -4,14 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, Outcome, Report, StageIndex};
-use podwright_launch::{FolderHold, LaunchOptions, RunRecord, StateFolder, capabilities};
+use podwright_launch::{GcGuard, LaunchOptions, RunRecord, StateFolder, capabilities};
 use podwright_spec::Job;
 
 use super::images::ImageStages;
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::launch::{
-    Delivered, FailedRuns, JobBuilds, Launch, PLAN_KIND, Plan, ShapeBuild, Snapshot, SupervisorSource, ask_git, no_git,
+    FailedRuns, JobBuilds, Launch, PLAN_KIND, Plan, ShapeBuild, Snapshot, StagedPayloads, SupervisorSource, ask_git,
+    no_git,
 };
 use crate::request::Launching;
 
@@ -20,8 +21,8 @@ pub(super) struct LaunchStages {
     /// By job.
     runs: HashMap<String, Handle<RunRecord>>,
     failed_runs: Arc<FailedRuns>,
-    delivered: Arc<Delivered>,
-    _workflow_hold: Option<FolderHold>,
+    staged: Arc<StagedPayloads>,
+    _workflow_hold: Option<GcGuard>,
 }
 
 fn needed_jobs(jobs: &[Job]) -> HashSet<&String> {
@@ -46,7 +47,7 @@ impl LaunchStages {
             hold = Some(StateFolder::new(request.state_dir.clone()).hold_workflow(&request.workflow.name).explained()?);
         }
         let mut stages =
-            Self { runs: HashMap::new(), failed_runs: Arc::default(), delivered: Arc::default(), _workflow_hold: hold };
+            Self { runs: HashMap::new(), failed_runs: Arc::default(), staged: Arc::default(), _workflow_hold: hold };
 
         let mut supervisor_source = None;
         if launching.detach && capabilities.needs_supervisor_image {
@@ -70,7 +71,7 @@ impl LaunchStages {
                 builds: Arc::clone(builds),
                 has_dependents: needed_in_workflow.contains(&job.name),
                 supervisor,
-                delivered: Arc::clone(&stages.delivered),
+                staged: Arc::clone(&stages.staged),
             };
             let plan = graph.add(format!("launch:{} (plan)", job.name), built, plan);
 

@@ -104,7 +104,7 @@ impl Runtime for Containers {
         Ok(ranks.iter().map(|&rank| attempt.task(rank, processes.of_rank(rank))).collect())
     }
 
-    async fn release(&self, state: &StateFolder, run: &Run, attempt: u32, failed_ranks: &[usize]) {
+    async fn delete_attempt_resources(&self, state: &StateFolder, run: &Run, attempt: u32, failed_ranks: &[usize]) {
         // `--rm` is the work of the engine's client, which may have been killed before it got that far.
         // One call each: given a name that is gone, Podman 4.3 removes none of the others.
         for rank in failed_ranks {

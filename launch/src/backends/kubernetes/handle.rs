@@ -79,7 +79,7 @@ impl ClusterRun {
     fn update_record(&mut self, map: ConfigMap) -> Result<(), Error> {
         let run = &self.record.run;
         if map.metadata.labels.as_ref().and_then(|labels| labels.get("podwright.io/id")) != Some(&run.id) {
-            return Err(Error::new(format!("run {} was deleted from the cluster", run.name), "launch it anew"));
+            return Err(Error::new(format!("run {} was deleted from the cluster", run.name), "launch it again"));
         }
         let status = record::read_status(&map)?;
         if status.serial >= self.record.status.serial {
@@ -287,7 +287,7 @@ impl RunHandle for ClusterRun {
         self.end_pods(ranks.iter().map(|id| (*id, Ending::DeleteAtOnce)).collect()).await
     }
 
-    async fn release(&mut self, attempt: u32) -> Result<(), Error> {
+    async fn delete_attempt_resources(&mut self, attempt: u32) -> Result<(), Error> {
         let cluster = &self.cluster;
         let run = &self.record.run;
         let objects = AttemptObjects::new(run, attempt)?;

@@ -33,7 +33,7 @@ pub(super) async fn read(cluster: &Cluster, output: &str) -> Result<Option<Strin
 
 pub(super) async fn swap(cluster: &Cluster, run: &Run, expected: Option<&str>) -> Result<bool, Error> {
     let Some(record) = record::fetch(cluster, &run.name).await? else {
-        return Err(Error::new(format!("run {} was deleted from the cluster", run.name), "launch it anew"));
+        return Err(Error::new(format!("run {} was deleted from the cluster", run.name), "launch it again"));
     };
     let name = object_name(&run.output);
     let mut object = objects::object(run, "v1", "ConfigMap", &name, json!({"data": {OWNER_FIELD: run.identity()}}));

@@ -11,9 +11,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::allocation::Allocation;
 use super::disk::{create_atomically, write_public_folder};
-use super::helper::{Helpers, SupervisorLock};
 use super::rank_folder::{RankFolder, poll_interval};
 use super::runtime::{Runtime, SHARED_FOLDER};
+use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::{gpus, status_file};
 use crate::backend::RunHandle;
 use crate::error::Error;
@@ -24,7 +24,7 @@ use crate::rank::{RankId, RankStatus};
 use crate::record::{Phase, RunRecord, RunStatus};
 
 pub(super) struct MachineRun {
-    pub helpers: Helpers,
+    pub spawner: ProcessSpawner,
     pub runtime: &'static dyn Runtime,
     /// This process's `CUDA_VISIBLE_DEVICES`.
     pub visible_gpus: Option<String>,
@@ -36,11 +36,11 @@ pub(super) struct MachineRun {
 
 impl MachineRun {
     fn run_folder(&self) -> PathBuf {
-        self.helpers.state.run_folder(&self.record.run.name)
+        self.spawner.state.run_folder(&self.record.run.name)
     }
 
     fn rank_folder(&self, id: RankId) -> RankFolder {
-        RankFolder(self.helpers.state.rank_folder(&self.record.run, id))
+        RankFolder(self.spawner.state.rank_folder(&self.record.run, id))
     }
 
     pub(super) fn read(&mut self) -> Result<(), Error> {
@@ -82,7 +82,7 @@ impl MachineRun {
 
     /// Makes the attempt's folder, unless another supervisor has.
     fn prepare_attempt(&self, attempt: u32) -> Result<Allocation, Error> {
-        let state = &self.helpers.state;
+        let state = &self.spawner.state;
         let run = &self.record.run;
         let output = state.outputs().join(&run.output);
         fs::create_dir_all(&output).map_err(Error::io("create", &output))?;
@@ -102,12 +102,12 @@ impl MachineRun {
             allocation.save(draft)
         })?;
         Allocation::load(state, run, attempt)
-            .ok_or_else(|| Error::new(format!("{} is damaged", folder.display()), "launch the job anew"))
+            .ok_or_else(|| Error::new(format!("{} is damaged", folder.display()), "launch the job again"))
     }
 
     /// Through tokio, which collects the child once it has ended.
     fn spawn(&self, command: Command) -> Result<(), Error> {
-        tokio::process::Command::from(command).spawn().map_err(Error::io("start", &self.helpers.program))?;
+        tokio::process::Command::from(command).spawn().map_err(Error::io("start", &self.spawner.program))?;
         Ok(())
     }
 }
@@ -163,14 +163,14 @@ impl RunHandle for MachineRun {
         }
         let attempt = self.record.status.attempt;
         let allocation = self.prepare_attempt(attempt)?;
-        let tasks = self.runtime.tasks(&self.helpers.state, &self.record.run, &allocation, ranks).await?;
+        let tasks = self.runtime.tasks(&self.spawner.state, &self.record.run, &allocation, ranks).await?;
         for (&rank, task) in ranks.iter().zip(tasks) {
             if cancel.is_cancelled() {
                 break;
             }
             let folder = self.rank_folder(RankId { attempt, rank }).0;
             if let Some(lock) = create_atomically(&folder, |draft| RankFolder(draft.to_owned()).fill(&task))? {
-                self.spawn(self.helpers.keeper(&folder, lock))?;
+                self.spawn(self.spawner.keeper(&folder, lock))?;
             }
         }
         self.read()
@@ -190,7 +190,7 @@ impl RunHandle for MachineRun {
         self.read()
     }
 
-    async fn release(&mut self, attempt: u32) -> Result<(), Error> {
+    async fn delete_attempt_resources(&mut self, attempt: u32) -> Result<(), Error> {
         let mut failed_ranks = Vec::new();
         for rank in self.ranks.values().filter(|rank| rank.id.attempt == attempt) {
             // No keeper saw its end.
@@ -201,14 +201,14 @@ impl RunHandle for MachineRun {
                 failed_ranks.push(rank.id.rank);
             }
         }
-        self.runtime.release(&self.helpers.state, &self.record.run, attempt, &failed_ranks).await;
+        self.runtime.delete_attempt_resources(&self.spawner.state, &self.record.run, attempt, &failed_ranks).await;
         Ok(())
     }
 
     async fn detach(&mut self, _image: Option<&SupervisorImage>, observer: &dyn Observer) -> Result<(), Error> {
         self.take_over_if_orphaned(observer)?;
         match self.supervisor_lock.take() {
-            Some(lock) => self.spawn(self.helpers.supervisor(&self.record.run.name, lock)),
+            Some(lock) => self.spawn(self.spawner.supervisor(&self.record.run.name, lock)),
             None => Ok(()),
         }
     }

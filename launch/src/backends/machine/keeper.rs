@@ -12,8 +12,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
-use super::helper::{Helpers, SupervisorLock};
 use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, kill_processes, poll_interval};
+use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::state::StateFolder;
 use crate::error::Error;
 use crate::rank::{Fault, GRACE_PERIOD};
@@ -23,7 +23,7 @@ use crate::stored::StoredFault;
 const CHECK_SUPERVISOR_EVERY: Duration = Duration::from_secs(1);
 
 struct Keeper {
-    helpers: Helpers,
+    spawner: ProcessSpawner,
     folder: RankFolder,
     task: Task,
 }
@@ -33,8 +33,11 @@ pub(crate) fn run_keeper(state: &StateFolder, program: &Path, rank_folder: &Path
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
     let folder = RankFolder(rank_folder.to_owned());
-    let keeper =
-        Keeper { helpers: Helpers { program: program.to_owned(), state: state.clone() }, task: folder.task()?, folder };
+    let keeper = Keeper {
+        spawner: ProcessSpawner { program: program.to_owned(), state: state.clone() },
+        task: folder.task()?,
+        folder,
+    };
     let exit = match keeper.start() {
         Ok(child) => keeper.wait(child).map_err(Error::io("watch", rank_folder))?,
         Err(detail) => Exit::without_code(Fault::CannotStart, detail),
@@ -127,13 +130,13 @@ impl Keeper {
 
     /// A run whose command was killed gets a supervisor of its own, so that a failure still stops the gang.
     fn ensure_supervisor(&self) {
-        let state = &self.helpers.state;
+        let state = &self.spawner.state;
         let run = &self.task.run;
         if let Ok(Some(lock)) = SupervisorLock::acquire_if_free(&state.run_folder(run))
             && let Ok(Some(record)) = state.read(run)
             && !record.status.is_finished()
         {
-            _ = self.helpers.supervisor(run, lock).arg0("podwright").spawn();
+            _ = self.spawner.supervisor(run, lock).arg0("podwright").spawn();
         }
     }
 }

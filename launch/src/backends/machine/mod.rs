@@ -4,11 +4,11 @@ mod allocation;
 mod disk;
 mod gpus;
 mod handle;
-mod helper;
 mod keeper;
 mod rank_files;
 mod rank_folder;
 mod runtime;
+mod spawner;
 mod state;
 mod status_file;
 mod sweep;
@@ -25,15 +25,15 @@ pub use self::disk::make_read_only;
 use self::disk::{create_atomically, remove_all, write_atomically};
 pub(super) use self::disk::{set_mode, write_public_folder};
 use self::handle::MachineRun;
-use self::helper::{Helpers, SupervisorLock};
-pub(crate) use self::helper::{KEEPER_TASK, SUPERVISOR_TASK};
 pub(crate) use self::keeper::run_keeper;
 pub(super) use self::rank_files::{RankFiles, RankPackages};
 pub(super) use self::rank_folder::Task;
 use self::rank_folder::{RankFolder, poll_interval};
 pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
+pub(crate) use self::spawner::{KEEPER_TASK, SUPERVISOR_TASK};
+use self::spawner::{ProcessSpawner, SupervisorLock};
 use self::state::RUN_FILE;
-pub use self::state::{FolderHold, StateFolder};
+pub use self::state::{GcGuard, StateFolder};
 use self::sweep::REMOVED_PREFIX;
 pub use self::sweep::{SweepOptions, Swept};
 use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
@@ -56,7 +56,7 @@ impl MachineBackend {
 
     fn handle(&self, record: RunRecord, supervisor_lock: Option<SupervisorLock>) -> Result<Box<dyn RunHandle>, Error> {
         let mut handle = MachineRun {
-            helpers: Helpers { program: self.settings.program.clone(), state: self.state.clone() },
+            spawner: ProcessSpawner { program: self.settings.program.clone(), state: self.state.clone() },
             runtime: (self.runtime_of)(&record.run),
             visible_gpus: self.settings.visible_gpus.clone(),
             record,

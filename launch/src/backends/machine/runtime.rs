@@ -43,7 +43,8 @@ pub(crate) trait Runtime: Send + Sync {
     ) -> Result<Vec<Task>, Error>;
 
     /// Removes what the attempt's ranks shared, and what is left of the ranks that did not exit with 0.
-    async fn release(&self, _state: &StateFolder, _run: &Run, _attempt: u32, _failed_ranks: &[usize]) {}
+    async fn delete_attempt_resources(&self, _state: &StateFolder, _run: &Run, _attempt: u32, _failed_ranks: &[usize]) {
+    }
 
     /// Removes what only this run used. `remaining` reads the records of the other runs.
     async fn clean_up_after(&self, _run: &Run, _remaining: &(dyn Fn() -> Vec<RunRecord> + Sync)) {}

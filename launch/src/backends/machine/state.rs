@@ -28,7 +28,7 @@ pub struct StateFolder {
 }
 
 /// Keeps `gc` away from a folder for as long as it lives.
-pub struct FolderHold {
+pub struct GcGuard {
     _lock: File,
 }
 
@@ -83,12 +83,12 @@ impl StateFolder {
     }
 
     /// For the time between storing a file tree and launching the run that names it.
-    pub fn hold_files(&self, id: &str) -> Result<FolderHold, Error> {
+    pub fn hold_files(&self, id: &str) -> Result<GcGuard, Error> {
         hold(&self.files_folder(id))
     }
 
     /// For a command that has yet to launch jobs that need the workflow's finished runs.
-    pub fn hold_workflow(&self, workflow: &str) -> Result<FolderHold, Error> {
+    pub fn hold_workflow(&self, workflow: &str) -> Result<GcGuard, Error> {
         hold(&self.workflow_folder(workflow))
     }
 
@@ -129,7 +129,7 @@ impl StateFolder {
     }
 }
 
-fn hold(path: &Path) -> Result<FolderHold, Error> {
+fn hold(path: &Path) -> Result<GcGuard, Error> {
     loop {
         fs::create_dir_all(path).map_err(Error::io("create", path))?;
         let folder = match File::open(path) {
@@ -140,7 +140,7 @@ fn hold(path: &Path) -> Result<FolderHold, Error> {
         // `gc` may have removed the folder while this process waited for the lock.
         let locked = folder.metadata().map_err(Error::io("read", path))?;
         if path.metadata().is_ok_and(|present| present.ino() == locked.ino()) {
-            return Ok(FolderHold { _lock: folder });
+            return Ok(GcGuard { _lock: folder });
         }
     }
 }

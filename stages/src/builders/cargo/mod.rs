@@ -20,8 +20,8 @@ use self::config::Config;
 use self::packages::LocalPackages;
 use self::reuse::LastBuildMarker;
 use self::toolchain::{INSTALL, Toolchain};
-use super::Part;
-use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
+use super::OutputKind;
+use super::cached::{Builder, Cacheability, Product, WorkspaceBuild};
 use super::sources::Sources;
 use super::tool::{Stdout, Tool};
 use crate::explain::some_of;
@@ -103,20 +103,20 @@ impl Builder for Cargo {
         outside_files.retain(|file| !Path::new(file).starts_with(work.path()));
         let tree = build.blocking(move |_, store| store_programs(store, &programs)).await?;
 
-        let certainty = if !outside_files.is_empty() {
+        let cacheability = if !outside_files.is_empty() {
             build.context.warn(format!(
                 "workspace {:?} reads files by absolute paths, so it is rebuilt each time: {}",
                 build.workspace.name,
                 some_of(&outside_files)
             ));
             _ = fs::remove_dir_all(&target_dir);
-            Certainty::Unkeyed
+            Cacheability::Never
         } else if self.is_pinned(facts) {
-            Certainty::Determined
+            Cacheability::Shared
         } else {
-            Certainty::Local
+            Cacheability::ThisMachine
         };
-        Ok(Product::new(vec![(Part::Result, tree)], certainty))
+        Ok(Product::new(vec![(OutputKind::Result, tree)], cacheability))
     }
 
     fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {

@@ -10,9 +10,9 @@ use std::path::{Path, PathBuf};
 use podwright_engine::{At, Failure, Key, Selection, Store, Tree};
 use podwright_spec::{Nix, Workspace};
 
-use super::cached::{Builder, Certainty, Product, WorkspaceBuild};
+use super::cached::{Builder, Cacheability, Product, WorkspaceBuild};
 use super::tool::{Stdout, Tool};
-use super::{NIX_STORE, Part, Target};
+use super::{NIX_STORE, OutputKind, Target};
 
 const INSTALL: &str = "install Nix: see nixos.org/download, or on Debian `apt-get install nix-bin`";
 const FLAKE_FEATURES: [&str; 2] = ["--extra-experimental-features", "nix-command flakes"];
@@ -54,15 +54,18 @@ impl Builder for Nix {
                 closure.lines().map(PathBuf::from).partition(|path| outputs.contains(path));
             let mut parts = Vec::new();
             if !dependencies.is_empty() {
-                parts.push((Part::NixDependencies, scan_store_paths(store, &dependencies)?));
+                parts.push((OutputKind::NixDependencies, scan_store_paths(store, &dependencies)?));
             }
             if !own.is_empty() {
-                parts.push((Part::NixPackage, scan_store_paths(store, &own)?));
+                parts.push((OutputKind::NixPackage, scan_store_paths(store, &own)?));
             }
-            parts.push((Part::Result, link_outputs(store, &outputs)?));
+            parts.push((OutputKind::Result, link_outputs(store, &outputs)?));
             Ok(parts)
         });
-        Ok(Product::new(parts.await?, if runs_locally(build) { Certainty::Local } else { Certainty::Determined }))
+        Ok(Product::new(
+            parts.await?,
+            if runs_locally(build) { Cacheability::ThisMachine } else { Cacheability::Shared },
+        ))
     }
 
     fn search_paths(&self, Workspace { dest, .. }: &Workspace) -> Vec<(&'static str, String)> {

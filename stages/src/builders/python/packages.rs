@@ -15,9 +15,9 @@ use super::pyproject::{PYPROJECT, text_at};
 use super::resolve::{Resolution, resolve};
 use super::uv::{self, Uv};
 use super::warnings::provided_warnings;
-use crate::builders::cached::{Builder, Certainty, Product, WorkspaceBuild};
+use crate::builders::cached::{Builder, Cacheability, Product, WorkspaceBuild};
 use crate::builders::sources::Sources;
-use crate::builders::{FileRead, PYTHON_PACKAGES, Part, Piece, Target, tool};
+use crate::builders::{FileRead, OutputKind, PYTHON_PACKAGES, Piece, Target, tool};
 
 /// Raised whenever the same inputs would give other packages.
 const REVISION: &str = "2";
@@ -95,8 +95,8 @@ impl Builder for Python {
         let files_read = uv.as_files_read(project_files::paths_read(&uv, &facts.dynamic_projects));
         let tree = install_or_reuse(&uv, self, facts, &resolution).await?;
         let is_pinned = pins_all(&facts.manifest, &resolution.pylock);
-        let certainty = if is_pinned { Certainty::Determined } else { Certainty::Local };
-        Ok(Product { parts: vec![(Part::PythonPackages, tree)], certainty, files_read })
+        let cacheability = if is_pinned { Cacheability::Shared } else { Cacheability::ThisMachine };
+        Ok(Product { parts: vec![(OutputKind::PythonPackages, tree)], cacheability, files_read })
     }
 
     fn warnings(&self, build: &WorkspaceBuild, facts: &Facts, pieces: &[Piece]) -> Vec<String> {

@@ -46,7 +46,7 @@ impl<'a> Compiler<'a> {
             .args(&self.interpreter.uv_options)
             .args(&self.arguments);
         if self.uv.build.context.request.rebuild {
-            // It asks the index anew, and unlike `--refresh` is allowed offline.
+            // It asks the index again, and unlike `--refresh` is allowed offline.
             compile.command.arg("--upgrade");
         }
         if !self.uses_extra_indexes {

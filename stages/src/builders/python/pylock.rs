@@ -36,7 +36,7 @@ impl Pylock {
     pub(super) fn parse(text: &str) -> Result<Self, Failure> {
         let table: Table = text
             .parse()
-            .map_err(|error| Failure::new(format!("a pylock.toml is not valid: {error}"), "write it anew with uv"))?;
+            .map_err(|error| Failure::new(format!("a pylock.toml is not valid: {error}"), "write it again with uv"))?;
         Ok(table.into())
     }
 

@@ -42,12 +42,12 @@ impl SupervisorLock {
 
 /// Podwright's own executable, and the state folder that it is started for.
 #[derive(Clone)]
-pub(super) struct Helpers {
+pub(super) struct ProcessSpawner {
     pub program: PathBuf,
     pub state: StateFolder,
 }
 
-impl Helpers {
+impl ProcessSpawner {
     /// The keeper takes over the lock, as its standard input.
     pub(super) fn keeper(&self, rank_folder: &Path, lock: File) -> Command {
         self.command(KEEPER_TASK, rank_folder.as_os_str(), lock)

@@ -6,13 +6,13 @@ use std::sync::Arc;
 
 use tokio_util::sync::CancellationToken;
 
-use crate::backend::{Backend, RunHandle};
+use crate::backend::{Backend, RunFilter, RunHandle};
 use crate::error::Error;
 use crate::logs::LogFilter;
 use crate::lookup::{Decision, RunLookup};
 use crate::observer::Observer;
 use crate::output_owner::output_in_use;
-use crate::record::{RunRecord, RunStatus};
+use crate::record::{Run, RunRecord, RunStatus};
 use crate::request::RunRequest;
 use crate::supervisor::{SuperviseOptions, supervise, supervise_handle};
 
@@ -48,6 +48,13 @@ pub async fn launch_and_wait(
     let observer = &options.observer;
     let (handle, origin) = match &lookup.decision {
         Decision::Reuse(record) | Decision::Attach(record) => {
+            if record.run.key != request.key {
+                observer.warn(format!(
+                    "run {} has the same sources and settings, but they were built into other files; \
+                     --replace launches this build in its place",
+                    record.run.name
+                ));
+            }
             replace_other_runs(backend, request, &lookup, observer).await?;
             (backend.open(record.clone()).await?, Origin::Existing)
         }
@@ -59,7 +66,15 @@ pub async fn launch_and_wait(
             insert(&**backend, request, lookup.next_number, &id).await?
         }
     };
-    let name = handle.record().run.name.clone();
+    let own = handle.record().clone();
+    if request.replace
+        && matches!(origin, Origin::Created)
+        && let Some(newer) = cancel_older_runs(backend, &own.run, observer).await?
+    {
+        observer.note(format!("run {} was launched at the same time, and replaces this one", newer.run.name));
+        return Ok(LaunchOutcome { record: cancel_run(backend, own, observer).await?, detached: None });
+    }
+    let name = &own.run.name;
     wait(backend, request, handle, origin, options).await.map_err(|mut error| {
         if !error.is_misuse() {
             error.hint += &format!("; run {name} may still be running, and the same command attaches to it");
@@ -117,6 +132,29 @@ pub async fn replace_other_runs(
         }
     }
     Ok(())
+}
+
+/// Two commands with `--replace` may both have looked before either stored its run. Each looks again afterwards, so
+/// at least one sees the other, and the newer run stays. Returns a run that is newer than `own`, if there is one.
+async fn cancel_older_runs(
+    backend: &Arc<dyn Backend>,
+    own: &Run,
+    observer: &Arc<dyn Observer>,
+) -> Result<Option<RunRecord>, Error> {
+    let filter = RunFilter { workflow: Some(&own.plan.workflow), job: Some(&own.plan.job) };
+    let mut newer = None;
+    for record in backend.list(filter).await? {
+        if record.status.is_finished() || record.run.name == own.name {
+            continue;
+        }
+        if (record.run.created, &record.run.name) > (own.created, &own.name) {
+            newer = Some(record);
+        } else {
+            observer.note(format!("cancelling {}", record.run.name));
+            cancel_run(backend, record, observer).await?;
+        }
+    }
+    Ok(newer)
 }
 
 /// Returns once the run has ended.

@@ -23,7 +23,8 @@ mod supervisor;
 
 pub use backend::{Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter};
 pub use backends::{
-    ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, capabilities, connect, make_read_only, render,
+    ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, capabilities, connect, make_read_only,
+    render,
 };
 pub use error::Error;
 pub use internal::run_internal;

@@ -54,7 +54,7 @@ pub async fn look_up(backend: &dyn Backend, request: &RunRequest) -> Result<RunL
     let job_runs = JobRuns { request, records: &records, output_of: &output_of };
     let mut decision = job_runs.decide();
 
-    // After an upgrade that changed digests, running an upstream job again would give the live run below it a twin.
+    // After an upgrade that changed digests, running an upstream job again would duplicate the live run that needs it.
     let equal_successes = job_runs.successes_with_another_key();
     if matches!(decision, Decision::Launch(LaunchReason::NoEarlierRun)) && !equal_successes.is_empty() {
         let workflow_runs = backend.list(RunFilter { workflow: Some(&plan.workflow), job: None }).await?;
@@ -105,8 +105,10 @@ impl JobRuns<'_> {
         with_key.max_by_key(|record| record.run.number)
     }
 
+    /// Never with `--replace`, which asks for this very build: the same sources may have given other files.
     fn has_same_sources(&self, run: &Run) -> bool {
-        run.plan.fingerprint.is_some()
+        !self.request.replace
+            && run.plan.fingerprint.is_some()
             && run.plan.fingerprint == self.request.plan.fingerprint
             && run.needed_runs == self.request.needed.identities
     }
@@ -221,7 +223,8 @@ mod tests {
         let edited = with_plan("new", |plan| plan.fingerprint = Some("edited".to_owned()));
         let mut on_other_data = request("new");
         on_other_data.needed.identities.insert("prepare".to_owned(), "another run".to_owned());
-        for request in [edited, on_other_data, RunRequest { rerun: true, ..request("new") }] {
+        let rerun = RunRequest { rerun: true, ..request("new") };
+        for request in [edited, on_other_data, rerun, RunRequest { replace: true, ..request("new") }] {
             assert_eq!(reason(&request, &live), LaunchReason::NoEarlierRun);
         }
     }

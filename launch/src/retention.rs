@@ -7,21 +7,28 @@ use crate::record::{RunRecord, RunState};
 
 /// The names of those runs. `is_being_launched` says whether a command still has jobs of a workflow to launch.
 pub fn runs_still_needed(records: &[RunRecord], is_being_launched: impl Fn(&str) -> bool) -> HashSet<String> {
-    let mut outputs_being_read = HashSet::new();
+    let mut outputs_in_use = HashSet::new();
     let mut unfinished_workflows = HashSet::new();
     for RunRecord { run, .. } in records.iter().filter(|record| !record.status.is_finished()) {
-        outputs_being_read.extend(run.inputs.values());
+        outputs_in_use.insert(&run.output);
+        outputs_in_use.extend(run.inputs.values());
         if run.plan.has_dependents {
             unfinished_workflows.insert(&run.plan.workflow);
         }
     }
-    let mut needed = HashSet::new();
     for RunRecord { run, status } in records {
         // Which successes the jobs to come will need is not known here, so all that could serve them stay.
-        let may_feed_a_later_job = run.plan.has_dependents
+        if run.plan.has_dependents
             && status.state() == RunState::Succeeded
-            && (unfinished_workflows.contains(&run.plan.workflow) || is_being_launched(&run.plan.workflow));
-        if status.is_finished() && (may_feed_a_later_job || outputs_being_read.contains(&run.output)) {
+            && (unfinished_workflows.contains(&run.plan.workflow) || is_being_launched(&run.plan.workflow))
+        {
+            outputs_in_use.insert(&run.output);
+        }
+    }
+    // A folder's runs stay together: only a later one's record shows that it wrote over an earlier one's success.
+    let mut needed = HashSet::new();
+    for RunRecord { run, status } in records {
+        if status.is_finished() && outputs_in_use.contains(&run.output) {
             needed.insert(run.name.clone());
         }
     }
@@ -70,5 +77,20 @@ mod tests {
         let beside_a_live_job = [fetch.clone(), record("prepare", None, Phase::Launched)];
         assert_eq!(runs_still_needed(&beside_a_live_job, |_| false), names(&[&fetch]));
         assert_eq!(runs_still_needed(std::slice::from_ref(&fetch), |_| true), names(&[&fetch]));
+    }
+
+    #[test]
+    fn the_runs_of_an_output_folder_stay_together() {
+        let first = record("prepare", None, SUCCEEDED);
+        let resumed = |phase| {
+            let request =
+                RunRequest { resume_output: Some(first.run.output.clone()), ..RunRequest::repeat(&first.run) };
+            RunRecord { run: Arc::new(request.to_run(2, "id")), status: RunStatus { phase, ..RunStatus::new(0) } }
+        };
+        let failed = resumed(Phase::Finished(RunState::Failed));
+        assert_eq!(runs_still_needed(&[first.clone(), failed.clone()], |_| true), names(&[&first, &failed]));
+
+        let failed_first = record("prepare", None, Phase::Finished(RunState::Failed));
+        assert_eq!(runs_still_needed(&[failed_first, resumed(Phase::Launched)], |_| false), names(&[&first]));
     }
 }

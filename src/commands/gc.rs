@@ -1,12 +1,13 @@
 //! Trims the cache, and removes finished runs by age and size. What is in use, and what runs wrote, stays.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use podwright_engine::{Failure, Store, blocking, disk_usage};
 use podwright_launch::{
-    Backend, RunFilter, RunRecord, StateFolder, SweepOptions, capabilities, connect, now, runs_still_needed,
+    Backend, RunFilter, RunRecord, StateFolder, SweepOptions, WorkflowLock, capabilities, connect, now,
+    runs_still_needed,
 };
 use podwright_spec::Backend as BackendKind;
 use podwright_stages::Explain;
@@ -54,9 +55,7 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     if is_cluster {
         let cluster = invocation.backend(kind, &location).await?;
         // A namespace may be shared, so beside a workflow only its own runs go.
-        let records = cluster.list(RunFilter { workflow: workflow.as_deref(), job: None }).await.explained()?;
-        let needed = runs_still_needed(&records, |_| false);
-        collector.remove_runs(&*cluster, records, &needed, |_| 0).await?;
+        collector.remove_runs(&*cluster, RunFilter { workflow: workflow.as_deref(), job: None }, &state, |_| 0).await?;
     }
 
     let terminal = &invocation.terminal;
@@ -66,6 +65,19 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     }
     summary.more.insert("removedRuns", json!(collector.removed_runs));
     Ok(())
+}
+
+/// Locks each workflow whose jobs build on each other, unless a command on this machine is launching it.
+fn lock_workflows(state: &StateFolder, records: &[RunRecord]) -> HashMap<String, WorkflowLock> {
+    let mut locks = HashMap::new();
+    for plan in records.iter().map(|record| &record.run.plan).filter(|plan| plan.has_dependents) {
+        if !locks.contains_key(&plan.workflow)
+            && let Some(lock) = state.lock_workflow(&plan.workflow)
+        {
+            locks.insert(plan.workflow.clone(), lock);
+        }
+    }
+    locks
 }
 
 impl Collector<'_> {
@@ -90,19 +102,27 @@ impl Collector<'_> {
 
     async fn remove_local_runs(&mut self, state: &StateFolder) -> Result<(), Failure> {
         let backend = connect(BackendKind::DEFAULT, self.invocation.machine_settings()?).await.explained()?;
-        let records = backend.list(RunFilter::default()).await.explained()?;
-        let needed = runs_still_needed(&records, |workflow| state.is_workflow_held(workflow));
-        self.remove_runs(&*backend, records, &needed, |record| disk_usage(&state.run_folder(&record.run.name))).await
+        self.remove_runs(&*backend, RunFilter::default(), state, |record| {
+            disk_usage(&state.run_folder(&record.run.name))
+        })
+        .await
     }
 
     /// The oldest first, until the rest are within the limits.
     async fn remove_runs(
         &mut self,
         backend: &dyn Backend,
-        mut records: Vec<RunRecord>,
-        needed: &HashSet<String>,
+        filter: RunFilter<'_>,
+        state: &StateFolder,
         size_of: impl Fn(&RunRecord) -> u64,
     ) -> Result<(), Failure> {
+        let mut records = backend.list(filter).await.explained()?;
+        let locks = lock_workflows(state, &records);
+        if !locks.is_empty() {
+            // A command may have launched a job and ended before the locks were taken.
+            records = backend.list(filter).await.explained()?;
+        }
+        let needed = runs_still_needed(&records, |workflow| !locks.contains_key(workflow));
         records.sort_by_key(|record| record.status.finished);
         let sizes: Vec<u64> = records.iter().map(size_of).collect();
         let mut total: u64 = sizes.iter().sum();

@@ -43,6 +43,18 @@ fn what_a_job_that_is_not_launched_yet_needs_stays() {
 }
 
 #[test]
+fn the_run_that_a_live_run_resumed_stays() {
+    let project = script_job("", 1, &format!("[ $1 = 0 ] && exit 1; {WAIT_FOR_GO}"));
+    let failed = project.run("run --json").exits(1).summary().run("job");
+    let resume = format!("run --detach --resume {failed} --set tag=1");
+    let live = project.summary(&resume).run("job");
+    project.run("gc --all").ok();
+    assert_eq!(project.summary(&resume).run("job"), live);
+    go(&project);
+    project.run(&format!("wait {live}")).ok();
+}
+
+#[test]
 fn output_folders_are_named_before_and_when_they_are_removed() {
     let project = script_job("", 1, "echo weights >$PODWRIGHT_OUTPUT/checkpoint");
     let folder = project.summary("run").0["jobs"]["job"]["output"].as_str().unwrap().to_owned();

@@ -105,10 +105,31 @@ fn a_success_with_another_key_is_not_repeated_while_a_live_run_builds_on_it() {
 #[test]
 fn a_live_run_of_the_same_sources_is_attached_to_whatever_its_key() {
     let (project, live) = live_run_with_another_key();
-    project.run("run --detach").ok().says(&format!("attaching to {live}"));
+    project.run("run --detach").ok().says(&format!("attaching to {live}")).says("were built into other files");
     assert_eq!(live_runs(&project), [live]);
     project.write("code/more", "an edit").run("run --detach").ok().never_says("attaching").never_says("warning");
     assert_eq!(live_runs(&project).len(), 2);
+    finish(&project);
+}
+
+#[test]
+fn replace_launches_its_own_build_even_of_the_same_sources() {
+    let (project, old) = live_run_with_another_key();
+    let new = project.summary("run --detach --replace").run("job");
+    assert_ne!(new, old);
+    assert_eq!(live_runs(&project), [new]);
+    finish(&project);
+}
+
+#[test]
+fn of_replacements_that_start_together_one_stays_live() {
+    let project = script_job("", 1, WAIT_FOR_GO);
+    let mut commands: Vec<_> =
+        (1..=4).map(|tag| project.spawn(&format!("run --detach --replace --set tag={tag}"))).collect();
+    for command in &mut commands {
+        command.finish();
+    }
+    assert_eq!(live_runs(&project).len(), 1);
     finish(&project);
 }
 

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use podwright_spec::Backend as BackendKind;
 
 pub use self::container::ContainerEngine;
-pub use self::machine::{GcGuard, StateFolder, SweepOptions, Swept, make_read_only};
+pub use self::machine::{GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, make_read_only};
 pub(crate) use self::machine::{KEEPER_TASK, run_keeper};
 use self::machine::{MachineBackend, Runtime};
 use crate::backend::{Backend, BackendSettings, Capabilities, Manifests};

@@ -43,8 +43,10 @@ impl LaunchStages {
         let needed_now = needed_jobs(&request.jobs);
         let git = if request.only_plan { no_git() } else { ask_git(&request.workflow.root) };
         let mut hold = None;
-        if !needed_now.is_empty() && !request.only_plan && !capabilities.is_cluster {
-            hold = Some(StateFolder::new(request.state_dir.clone()).hold_workflow(&request.workflow.name).explained()?);
+        if !needed_now.is_empty() && !request.only_plan {
+            let held = StateFolder::new(request.state_dir.clone()).hold_workflow(&request.workflow.name);
+            // A launch on a cluster works without a state folder.
+            hold = if capabilities.is_cluster { held.ok() } else { Some(held.explained()?) };
         }
         let mut stages =
             Self { runs: HashMap::new(), failed_runs: Arc::default(), staged: Arc::default(), _workflow_hold: hold };

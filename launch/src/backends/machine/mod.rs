@@ -33,7 +33,7 @@ pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
 pub(crate) use self::spawner::{KEEPER_TASK, SUPERVISOR_TASK};
 use self::spawner::{ProcessSpawner, SupervisorLock};
 use self::state::RUN_FILE;
-pub use self::state::{GcGuard, StateFolder};
+pub use self::state::{GcGuard, StateFolder, WorkflowLock};
 use self::sweep::REMOVED_PREFIX;
 pub use self::sweep::{SweepOptions, Swept};
 use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
@@ -111,9 +111,15 @@ impl Backend for MachineBackend {
 
     async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
         let folder = self.state.run_folder(&record.run.name);
+        let lock = self.state.lock()?;
+        // Someone else may have removed the run, and a new one taken its name.
+        if self.state.read(&record.run.name).is_ok_and(|now| now.is_none_or(|now| now.run.id != record.run.id)) {
+            return Ok(());
+        }
         // The record vanishes at once, unless the disk is too full even for a rename.
         let renamed = self.state.run_folder(&format!("{REMOVED_PREFIX}{}", record.run.id));
         let target = if fs::rename(&folder, &renamed).is_ok() { &renamed } else { &folder };
+        drop(lock);
         match remove_all(target) {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::io("remove", &folder)(error)),
             _ => {}

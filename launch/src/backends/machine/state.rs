@@ -32,6 +32,10 @@ pub struct GcGuard {
     _lock: File,
 }
 
+pub struct WorkflowLock {
+    _lock: Option<File>,
+}
+
 impl StateFolder {
     pub fn new(root: PathBuf) -> Self {
         Self { root }
@@ -75,7 +79,7 @@ impl StateFolder {
         self.attempt_folder(run, id.attempt).join(format!("rank-{}", id.rank))
     }
 
-    /// Excludes other processes from what runs share: GPUs and output folders.
+    /// Excludes other processes from what runs share: GPUs, output folders and names.
     pub(super) fn lock(&self) -> Result<File, Error> {
         let folder = File::open(&self.root).map_err(Error::io("open", &self.root))?;
         folder.lock().map_err(Error::io("lock", &self.root))?;
@@ -92,8 +96,14 @@ impl StateFolder {
         hold(&self.workflow_folder(workflow))
     }
 
-    pub fn is_workflow_held(&self, workflow: &str) -> bool {
-        File::open(self.workflow_folder(workflow)).is_ok_and(|folder| folder.try_lock().is_err())
+    /// For `gc`: makes commands wait before they look up the workflow's runs. `None` if one already has.
+    pub fn lock_workflow(&self, workflow: &str) -> Option<WorkflowLock> {
+        let path = self.workflow_folder(workflow);
+        // Where the folder cannot be made, as on a full disk, no command holds it.
+        match fs::create_dir_all(&path).and_then(|()| File::open(&path)) {
+            Ok(folder) if folder.try_lock().is_err() => None,
+            folder => Some(WorkflowLock { _lock: folder.ok() }),
+        }
     }
 
     fn workflow_folder(&self, workflow: &str) -> PathBuf {

@@ -1,4 +1,4 @@
-//! What the stages of one pass over a workflow share. All that they remember, failures included, ends with the pass.
+//! What the stages of one pass over a workflow share. All that they remember ends with the pass.
 
 use std::collections::HashSet;
 use std::sync::Arc;

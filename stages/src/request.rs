@@ -72,7 +72,7 @@ pub struct JobResult {
     pub record: Option<RunRecord>,
 }
 
-/// A blob on its way. It is over when this is dropped.
+/// The progress of one upload or download, which is shown until this is dropped.
 pub struct Transfer {
     pub label: String,
     pub size: u64,

@@ -46,7 +46,7 @@ pub(crate) struct System {
 type Listings = HashMap<podwright_oci::Digest, LayerContents>;
 
 impl Base {
-    /// Whatever that takes to download.
+    /// The base's files. Layers that have no cached or shared listing are downloaded, however large.
     pub(crate) async fn contents(&self, context: &Context) -> Result<Arc<Contents>, Failure> {
         let read = async || self.stack_layers(context, self.fetch_shared_listings(context).await).await;
         self.contents.get_or_try_init(read).await.cloned()

@@ -90,7 +90,7 @@ fn leaves(entries: &[Entry], are_packages: bool) -> Vec<Leaf<'_>> {
 pub(super) fn group(entries: &[Entry], are_packages: bool, coarseness: u32) -> BTreeMap<Bucket, Vec<usize>> {
     let leaves = leaves(entries, are_packages);
     let is_large = |leaf: &Leaf| !are_packages && coarseness < COARSEST && leaf.entry.size() >= LARGE_FILE;
-    // Neighbours mostly share their unit, so it is looked up and hashed once for each run of them.
+    // Consecutive files mostly belong to one unit, so it is looked up and hashed once for all of them.
     let runs = || leaves.chunk_by(|a, b| a.unit == b.unit);
 
     let mut unit_weights: HashMap<&[u8], u64> = HashMap::with_capacity(leaves.len() / 4);

@@ -14,6 +14,7 @@ mod package_index;
 mod plan;
 mod platforms;
 mod python;
+mod python_backends;
 mod python_inputs;
 mod python_poetry;
 mod python_projects;

@@ -83,7 +83,10 @@ fn the_bases_packages_are_never_hidden_in_silence_and_can_be_left_out() {
         let summary = project.run("build --json").ok().never_says("warning").summary();
         let image = Image::pull(&registry, &summary.images("job")[0]);
         assert!(
-            image.below("ws/app/.python/").iter().all(|path| path.starts_with("model") || *path == "podwright.json")
+            image
+                .below("ws/app/.python/")
+                .iter()
+                .all(|path| path.starts_with("model") || ["podwright.json", "sitecustomize.py"].contains(path))
         );
         assert_eq!(image.text("ws/app/.python/model/__init__.py"), "VERSION = \"1\"");
         project

@@ -131,3 +131,22 @@ fn an_old_uv_is_refused_with_the_version_that_is_needed() {
     stand_in(&mut project, "uv", "echo uv 0.5.1");
     project.run("run").exits(1).says("needs uv 0.9.8 or later, and this is 0.5.1");
 }
+
+#[test]
+fn a_lock_that_is_not_read_gets_a_warning_unless_the_file_to_read_is_named() {
+    for lock in ["app/poetry.lock", "app/pdm.lock", "app/Pipfile.lock", "app/pylock.toml", "uv.lock"] {
+        let project = python_project("python: {}", "", []);
+        project.write("pyproject.toml", "[tool.uv.workspace]").write("app/pyproject.toml", "");
+        project.run("validate").ok().never_says("warning");
+        project.write(lock, "").run("validate").ok().says("is not read: the packages come from requirements.txt");
+        project.replace("podwright.yaml", "python: {}", "python: {requirements: requirements.txt}");
+        project.run("validate").ok().never_says("warning");
+    }
+}
+
+#[test]
+#[ignore = "needs uv and Python"]
+fn a_variable_that_would_choose_other_versions_gets_a_warning() {
+    let mut project = python_project("python: {}", "", []);
+    project.set("UV_CONSTRAINT", "pins.txt").run("run").ok().says("UV_CONSTRAINT does not apply");
+}

@@ -110,3 +110,56 @@ fn the_project_a_path_dependency_and_a_locked_commit_are_installed() {
     std::fs::remove_file(project.path("app/poetry.lock")).unwrap();
     assert_eq!(printed(&project), "2.5 sibling newer 1.0");
 }
+
+#[test]
+#[ignore = "needs uv, Python, Poetry and git"]
+fn origins_in_poetrys_table_and_every_extra_that_is_asked_for_are_kept() {
+    let indexes = first_releases();
+    indexes.add(MAIN, [Wheel::new("lib", "9"), Wheel::new("cloned", "9")]);
+    let project = indexes.project("python: {groups: [more]}");
+    let package = |name: &str, extras: &str| {
+        format!("[project]\nname = '{name}'\nversion = '2'\noptional-dependencies = {{{extras}}}\n{BUILD_SYSTEM}")
+    };
+    project.write("lib/pyproject.toml", package("lib", "")).write("lib/lib.py", "VERSION = 'path'");
+    let repository = Project::empty();
+    repository
+        .write("pyproject.toml", package("cloned", "a = ['gpu'], b = ['lint']"))
+        .write("cloned.py", "VERSION = 'git'");
+    let commit = "git init -q && git add . && git -c user.name=a -c user.email=a@b commit -qm first";
+    shell(repository.tool("sh").args(["-c", commit]));
+    let git = format!("git = 'file://{}'", repository.root().display());
+    let tables = format!(
+        "[project]\nname = 'app'\nversion = '1'\nrequires-python = '>=3.8'\ndependencies = ['lib', 'cloned[a]']\n\
+         [tool.poetry]\npackage-mode = false\ndependencies.lib.path = '../lib'\ndependencies.cloned = {{{git}}}\n\
+         group.more.dependencies.cloned = {{{git}, extras = ['b']}}"
+    );
+    lock(&project, &indexes, &tables);
+    project.write("app/main.py", "import cloned, gpu, lib, lint; print(lib.VERSION, cloned.VERSION)");
+    assert_eq!(printed(&project), "path git");
+    std::fs::remove_file(project.path("app/poetry.lock")).unwrap();
+    assert_eq!(printed(&project), "path git");
+}
+
+#[test]
+#[ignore = "needs uv and Python"]
+fn a_project_that_names_no_backend_is_installed_as_poetry_would() {
+    let indexes = first_releases();
+    let project = indexes.project("python: {}");
+    project.write("app/pyproject.toml", "[tool.poetry]\nname = 'app'\nversion = '1'\nscripts.train = 'app:main'");
+    project.write("app/app/__init__.py", "def main(): print('ok')").replace(
+        "podwright.yaml",
+        "[python3, main.py]",
+        "[train]",
+    );
+    assert_eq!(printed(&project), "ok");
+}
+
+#[test]
+#[ignore = "needs uv and Python"]
+fn a_lock_that_is_left_from_poetry_1_is_named_and_not_used() {
+    let indexes = first_releases();
+    let project = indexes.project("python: {}");
+    project.write("app/pyproject.toml", "[project]\nname = 'app'\nversion = '1'\ndependencies = ['tool']");
+    project.write("app/poetry.lock", "[metadata]\nlock-version = \"2.0\"\n").write("app/main.py", "import tool");
+    project.run("run").ok().says("it is from Poetry 1");
+}

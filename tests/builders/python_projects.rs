@@ -16,7 +16,7 @@ const BACKENDS: [(&str, &str); 4] = [
     ("uv_build>=0.8,<1", "uv_build"),
 ];
 
-fn pyproject(name: &str, backend: usize, rest: &str) -> String {
+pub(crate) fn pyproject(name: &str, backend: usize, rest: &str) -> String {
     let (requirement, module) = BACKENDS[backend];
     format!(
         "[build-system]\nrequires = ['{requirement}']\nbuild-backend = '{module}'\n[project]\nname = '{name}'\n{rest}"
@@ -24,25 +24,25 @@ fn pyproject(name: &str, backend: usize, rest: &str) -> String {
 }
 
 /// A script that prints its project's version, and then these expressions.
-fn script(imports: &str, expressions: &str) -> String {
+pub(crate) fn script(imports: &str, expressions: &str) -> String {
     format!(
         "{imports}\nfrom importlib.metadata import version\ndef main():\n    print(version('app'), {expressions})\n"
     )
 }
 
-fn started_by_script(indexes: &Indexes, settings: &str) -> Project {
+pub(crate) fn started_by_script(indexes: &Indexes, settings: &str) -> Project {
     let project = indexes.project(settings);
     project.replace("podwright.yaml", "[python3, main.py]", "[train]");
     project
 }
 
 /// From here on, uv may only tell its version.
-fn forbid_uv(project: &mut Project) {
+pub(crate) fn forbid_uv(project: &mut Project) {
     stand_in(project, "uv", "[ \"$1\" = --version ] || exit 9\nexec \"$real\" \"$@\"");
 }
 
 /// The members are `app` and `lib`, and `other`, which `app` does not need. The root is no project.
-fn uv_workspace(indexes: &Indexes) -> Project {
+pub(crate) fn uv_workspace(indexes: &Indexes) -> Project {
     let project = started_by_script(indexes, "python: {}");
     let app = "version = '1.5'\nrequires-python = '>=3.8'\ndependencies = ['lib']\nscripts.train = 'app.cli:main'";
     project
@@ -62,7 +62,7 @@ fn uv_workspace(indexes: &Indexes) -> Project {
     project
 }
 
-fn tools() -> Indexes {
+pub(crate) fn tools() -> Indexes {
     Indexes::start([Wheel::new("tool", "1").file("tool/data", noise(200_000)), Wheel::new("bulk", "1")])
 }
 
@@ -139,71 +139,6 @@ fn a_member_with_no_lock_gets_its_sibling_and_a_new_member_makes_the_lock_stale(
     project.run("run").exits(1).says("`uv lock` brings");
     std::fs::remove_file(project.path("uv.lock")).unwrap();
     assert_eq!(printed(&project), "1.5 1 one");
-}
-
-#[test]
-#[ignore = "needs uv and Python"]
-fn a_setup_py_is_run_again_when_a_file_that_it_read_changes() {
-    let indexes = Indexes::start([Wheel::new("tool", "1"), Wheel::new("tool", "2")]);
-    let setup = "from setuptools import setup\nexec(open('code/about.py').read())\n\
-        setup(name='app', version=VERSION, packages=['app'], package_dir={'app': 'code'},\n\
-        install_requires=open('needs.txt').read(), entry_points={'console_scripts': ['train = app.cli:main']})";
-    for settings in ["python: {requirements: setup.py}", "python: {}"] {
-        let mut project = started_by_script(&indexes, settings);
-        project.write("app/requirements.txt", "-e .").write("app/setup.py", setup).write("app/needs.txt", "tool==1");
-        project.write("app/code/__init__.py", "").write("app/code/about.py", "VERSION = '1.5'");
-        assert_eq!(printed(project.write("app/code/cli.py", script("import tool", "tool.VERSION"))), "1.5 1");
-        let summary = project.write("app/needs.txt", "tool==2").summary("run");
-        assert_eq!(summary.reason("build:app:packages"), "needs.txt changed");
-        assert_eq!(printed(project.replace("app/code/about.py", "1.5", "1.6")), "1.6 2");
-        forbid_uv(&mut project);
-        assert_eq!(printed(project.write("app/code/cli.py", script("", "'edited'"))), "1.6 edited");
-    }
-}
-
-#[test]
-#[ignore = "needs uv and Python"]
-fn what_a_setup_py_reads_through_another_program_is_never_stale() {
-    let indexes = Indexes::start([]);
-    let project = indexes.project("python: {}");
-    let setup = "import setuptools, subprocess\n\
-        setuptools.setup(name='app', version=subprocess.check_output(['cat', 'VERSION'], text=True), py_modules=[])";
-    project.write("app/setup.py", setup).write("app/main.py", script("", "") + "main()");
-    for version in ["1", "2"] {
-        assert_eq!(printed(project.write("app/VERSION", version)), version);
-    }
-}
-
-#[test]
-#[ignore = "needs uv and Python"]
-fn dynamic_dependencies_are_never_taken_from_another_machines_build() {
-    let (indexes, registry) = (tools(), Registry::start());
-    let project =
-        on_python_base(&registry, indexes.project("python: {requirements: pyproject.toml}, share: true"), &[]);
-    let rest = "version = '1'\ndynamic = ['dependencies']\n[tool.setuptools]\npy-modules = []\n\
-        dynamic.dependencies.file = 'needs.txt'";
-    project.write("app/pyproject.toml", pyproject("app", 0, rest)).write("app/needs.txt", "tool");
-    assert_eq!(installed(&registry, &project), ["tool-1"]);
-    assert_eq!(installed(&registry, project.on_another_machine().write("app/needs.txt", "bulk")), ["bulk-1"]);
-}
-
-#[test]
-#[ignore = "needs uv, Python and git"]
-fn a_version_from_git_and_the_file_that_holds_it_reach_the_rank() {
-    let indexes = Indexes::start([]);
-    let project = indexes.project("python: {}");
-    let rest = "dynamic = ['version']\n[tool.setuptools_scm]\nroot = '..'\nversion_file = 'src/app/_version.py'";
-    project.write(
-        "app/pyproject.toml",
-        pyproject("app", 0, rest).replace("['setuptools']", "['setuptools', 'setuptools-scm']"),
-    );
-    project.write("app/src/app/__init__.py", "");
-    project.write("app/main.py", script("import app._version", "app._version.version") + "main()");
-    for version in ["1.2", "1.3"] {
-        let commit = "git -c user.name=a -c user.email=a@b commit -q --allow-empty -m next";
-        shell(project.tool("sh").args(["-c", &format!("git init -q && git add . && {commit} && git tag v{version}")]));
-        assert_eq!(printed(&project), format!("{version} {version}"));
-    }
 }
 
 #[test]

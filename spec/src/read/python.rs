@@ -12,6 +12,13 @@ const PYPROJECT: &str = "pyproject.toml";
 const REQUIREMENTS: &str = "requirements.txt";
 const SETUP: &str = "setup.py";
 const CONDA_FILES: [&str; 2] = ["environment.yml", "environment.yaml"];
+/// Locks that are used only when `requirements` leads to them, each with the way to do that.
+const OTHER_LOCKS: [(&str, &str); 4] = [
+    ("poetry.lock", "set `requirements: pyproject.toml`"),
+    ("pylock.toml", "set `requirements: pylock.toml`"),
+    ("pdm.lock", "run `pdm export -f pylock -o pylock.toml`, and set `requirements: pylock.toml`"),
+    ("Pipfile.lock", "run `pipenv requirements > locked.txt`, and set `requirements: locked.txt`"),
+];
 
 pub(super) fn read(reader: &mut Reader, entry: &Entry, folder: Option<&Path>) -> Python {
     let fields = reader.fields(&entry.node, schema::PYTHON, "`python`");
@@ -37,6 +44,13 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, folder: Option<&Path>) ->
         let hint = format!("if that is right, set `requirements: {requirements}`; otherwise {}", conda_hint(file));
         reader.warnings.push(Problem::at(entry.key_span, message, hint));
     }
+    if let (None, Some(folder)) = (&named, folder)
+        && let Some(UnreadLock { file, remedy }) = unread_lock(folder, &requirements)
+    {
+        let message = format!("{file} is not read: the packages come from {requirements}");
+        let hint = format!("if that is right, set `requirements: {requirements}`; otherwise {remedy}");
+        reader.warnings.push(Problem::at(entry.key_span, message, hint));
+    }
     let is_project = [PYPROJECT, SETUP, "poetry.lock"].iter().any(|file| Path::new(&requirements).ends_with(file));
     if let Some(choice) = choice.filter(|_| !is_project) {
         let message = format!("`{}` chooses among a project's dependencies, and {requirements} is a list", choice.key);
@@ -49,6 +63,29 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, folder: Option<&Path>) ->
         extras: reader.values(fields.get("extras"), values::file_name),
         groups: reader.values(fields.get("groups"), values::file_name),
     }
+}
+
+struct UnreadLock {
+    file: &'static str,
+    remedy: &'static str,
+}
+
+fn unread_lock(folder: &Path, requirements: &str) -> Option<UnreadLock> {
+    let has = |file: &str| folder.join(file).exists();
+    let is_member = has(PYPROJECT) && is_below_locked_workspace(folder);
+    if requirements == PYPROJECT && (has("uv.lock") || has("poetry.lock") || is_member) {
+        return None;
+    }
+    if is_member {
+        return Some(UnreadLock { file: "the uv workspace's uv.lock", remedy: "set `requirements: pyproject.toml`" });
+    }
+    OTHER_LOCKS.into_iter().find(|(file, _)| has(file)).map(|(file, remedy)| UnreadLock { file, remedy })
+}
+
+fn is_below_locked_workspace(folder: &Path) -> bool {
+    let Some(root) = folder.ancestors().skip(1).find(|above| above.join(PYPROJECT).exists()) else { return false };
+    let manifest = std::fs::read_to_string(root.join(PYPROJECT)).unwrap_or_default();
+    manifest.contains("tool.uv.workspace") && root.join("uv.lock").exists()
 }
 
 pub(super) fn is_conda_file(file: &str) -> bool {

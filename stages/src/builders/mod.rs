@@ -120,13 +120,25 @@ pub(crate) fn search_paths(builds: &[Arc<Built>]) -> BTreeMap<String, Vec<String
     paths
 }
 
-/// A source file that a builder read, although it is not in the key.
+/// A file that a builder read, although it is not in the key.
 #[derive(Clone, Serialize, Deserialize)]
 struct FileRead {
     /// Relative to the workspace.
     path: PathBuf,
     /// `None` if there was no such file.
     digest: Option<Digest>,
+    kind: FileKind,
+}
+
+/// Says how to find a file's digest again.
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+enum FileKind {
+    /// Among the scanned sources.
+    Source,
+    /// Above the project that read it.
+    Outside,
+    /// A `.git`, which stands for the commit and its tags.
+    GitHistory,
 }
 
 /// What a workspace is built to run on.

@@ -108,7 +108,7 @@ impl Sources {
         path
     }
 
-    fn raise_top_to_cover(&mut self, path: &Path) {
+    pub(super) fn raise_top_to_cover(&mut self, path: &Path) {
         while !path.starts_with(&self.top) {
             if !self.top.pop() {
                 break;

@@ -6,26 +6,28 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use podwright_engine::{At, EntryKind, Failure, Selection, Tree};
+use podwright_engine::{At, Failure, Selection, Tree};
 
 use super::install::{is_shared_library, native_packages};
 use super::interpreter::python_option;
 use super::portable::make_portable;
-use super::project_files::{GIT_ARCHIVAL, ProjectFiles};
+use super::project_files::{ProjectFiles, is_python};
 use super::pylock::{Package, Pylock};
 use super::uv::{LOCAL_BUILD_HINT, NETWORK_HINT, Uv};
 use crate::builders::Target;
 use crate::builders::tool::Stdout;
 
 /// Paths are the user's, not those in the copy, except in the two trees.
-pub(super) struct Editable {
-    /// The metadata and the scripts.
+pub(super) struct InstalledProject {
+    /// The metadata and the scripts, and from a wheel also the code.
     pub installed: Tree,
     /// The folders that packages are imported from.
     pub import_roots: Vec<PathBuf>,
     pub renamed: Vec<RenamedPackage>,
     /// What the backend wrote among the sources, such as a `_version.py`. It is rooted at the project's folder.
     pub generated: Option<Tree>,
+    /// Source files that the backend gave other contents. They ship as the user has them.
+    pub rewritten: Vec<PathBuf>,
     pub requires_python: Option<String>,
 }
 
@@ -44,76 +46,127 @@ pub(super) enum NotInstalled {
     Unmovable,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum InstallMode {
+    Editable,
+    Wheel,
+}
+
 /// `target` is a new folder for the result. An `Err` is a fault that may pass, as of the network.
 pub(super) async fn install(
     uv: &Uv<'_>,
     name: Option<&str>,
     files: &ProjectFiles,
     target: &Path,
-) -> Result<Result<Editable, NotInstalled>, Failure> {
-    let folder = uv.in_copy(&files.project.folder);
-    let mut install = uv
-        .command(&["pip", "install", "--link-mode=copy"])?
-        .args([python_option(uv.build)])
-        .args([Path::new("--target"), target]);
-    // From a lock, uv does not hold the project's `requires-python` against the Python that builds it.
-    let lock = match name {
-        Some(name) => Some(Pylock::of(vec![Package::editable(name, &folder)]).write_in(&uv.folder)?),
-        None => None,
-    };
-    match &lock {
-        Some(lock) => install.command.arg("--requirements").arg(lock.path()),
-        None => install.command.args(["--no-deps", "--editable"]).arg(&folder),
-    };
-    let finished = install.run(Stdout::Shown).await?;
-    drop(lock);
-    if !finished.status.success() {
-        if !uv.a_backend_failed() {
-            return Err(finished.failure(NETWORK_HINT));
-        }
-        return Ok(Err(NotInstalled::Unbuildable(finished.failure(LOCAL_BUILD_HINT))));
+) -> Result<Result<InstalledProject, NotInstalled>, Failure> {
+    if let Err(reason) = run_backend(uv, name, files, target, InstallMode::Editable).await? {
+        return Ok(Err(reason));
     }
-
-    let generated = generated_files(uv, files)?;
-    let has_library = generated.iter().any(|path| is_shared_library(&path.to_string_lossy()));
-    if matches!(uv.build.target, Target::Image(_)) && (has_library || !native_packages(target).is_empty()) {
+    let written = WrittenFiles::find(uv, files)?;
+    let has_library = written.new.iter().any(|path| is_shared_library(&path.to_string_lossy()));
+    if matches!(uv.build.target, Target::Image(_)) && has_library {
         return Ok(Err(NotInstalled::Compiled));
     }
     let mut pointers = Pointers::default();
     if !pointers.take_from(uv, target).at("read", target)? {
         return Ok(Err(NotInstalled::Unmovable));
     }
-    make_portable(target).at("write", target)?;
+    let mut generated = None;
+    if !written.new.is_empty() {
+        let selection = Selection::only(&uv.in_copy(&files.project.folder), written.new);
+        generated = Some(Tree::scan(&uv.build.context.store, &selection)?);
+    }
+    let Pointers { import_roots, renamed } = pointers;
+    let rewritten = written.changed;
+    Ok(finish(uv, target)?.map(|project| InstalledProject { import_roots, renamed, generated, rewritten, ..project }))
+}
 
-    let store = &uv.build.context.store;
-    let generated =
-        if generated.is_empty() { None } else { Some(Tree::scan(store, &Selection::only(&folder, generated))?) };
-    Ok(Ok(Editable {
-        installed: Tree::scan(store, &Selection::all(target))?,
-        import_roots: pointers.import_roots,
-        renamed: pointers.renamed,
-        generated,
+pub(super) async fn run_backend(
+    uv: &Uv<'_>,
+    name: Option<&str>,
+    files: &ProjectFiles,
+    target: &Path,
+    mode: InstallMode,
+) -> Result<Result<(), NotInstalled>, Failure> {
+    let folder = uv.in_copy(&files.project.folder);
+    let mut install = uv
+        .command(&["pip", "install", "--link-mode=copy"])?
+        .args([python_option(uv.build)])
+        .args([Path::new("--target"), target]);
+    // From a lock, uv does not hold the project's `requires-python` against the Python that builds it.
+    let mut lock = None;
+    if let Some(name) = name {
+        let package = Package::local(name, &folder, mode == InstallMode::Editable);
+        lock = Some(Pylock::of(vec![package]).write_in(&uv.folder)?);
+    }
+    match (&lock, mode) {
+        (Some(lock), _) => install.command.arg("--requirements").arg(lock.path()),
+        (None, InstallMode::Editable) => install.command.args(["--no-deps", "--editable"]).arg(&folder),
+        (None, InstallMode::Wheel) => install.command.arg("--no-deps").arg(&folder),
+    };
+    if mode == InstallMode::Wheel {
+        // Building a wheel reads every source file, which matters only if the wheel is used.
+        install.command.env("PODWRIGHT_SOURCES", target);
+    }
+    let finished = install.run(Stdout::Shown).await?;
+    if finished.status.success() {
+        Ok(Ok(()))
+    } else if uv.a_backend_failed() {
+        Ok(Err(NotInstalled::Unbuildable(finished.failure(LOCAL_BUILD_HINT))))
+    } else {
+        Err(finished.failure(NETWORK_HINT))
+    }
+}
+
+/// Reads what uv has installed in `target`.
+pub(super) fn finish(uv: &Uv, target: &Path) -> Result<Result<InstalledProject, NotInstalled>, Failure> {
+    if matches!(uv.build.target, Target::Image(_)) && !native_packages(target).is_empty() {
+        return Ok(Err(NotInstalled::Compiled));
+    }
+    make_portable(target).at("write", target)?;
+    Ok(Ok(InstalledProject {
+        installed: Tree::scan(&uv.build.context.store, &Selection::all(target))?,
+        import_roots: Vec::new(),
+        renamed: Vec::new(),
+        generated: None,
+        rewritten: Vec::new(),
         requires_python: requires_python(target),
     }))
 }
 
-/// The files in the project's copy that the user does not have, less the backend's own work files.
-fn generated_files(uv: &Uv, files: &ProjectFiles) -> Result<Vec<PathBuf>, Failure> {
-    let copy = Tree::scan(&uv.build.context.store, &Selection::all(&uv.in_copy(&files.project.folder)))?;
-    let mut generated = Vec::new();
-    for entry in copy.entries().iter().filter(|entry| matches!(entry.kind, EntryKind::File { .. })) {
-        let is_work_file = entry.path.starts_with("build")
-            || entry.path.starts_with("target")
-            || entry.path.ends_with(GIT_ARCHIVAL)
-            || entry.path.iter().any(|name| {
-                let name = name.to_string_lossy();
-                name.ends_with(".egg-info") || ["__pycache__", ".eggs", ".pdm-build"].contains(&&*name)
-            });
-        if !is_work_file && !uv.sources.has(&files.project.folder.join(&entry.path)) {
-            generated.push(entry.path.clone());
+/// What a backend wrote in the project's copy, less its own work files. Paths are relative to the project.
+struct WrittenFiles {
+    new: Vec<PathBuf>,
+    changed: Vec<PathBuf>,
+}
+
+impl WrittenFiles {
+    fn find(uv: &Uv, files: &ProjectFiles) -> Result<Self, Failure> {
+        let copy = Tree::scan(&uv.build.context.store, &Selection::all(&uv.in_copy(&files.project.folder)))?;
+        let fetched = uv.paths_outside();
+        let mut written = Self { new: Vec::new(), changed: Vec::new() };
+        for entry in copy.entries().iter().filter(|entry| entry.is_file() && !is_work_file(&entry.path)) {
+            let original = files.project.folder.join(&entry.path);
+            match uv.sources.find(&original) {
+                // A project below this one read it, and the user does not ship it.
+                None if fetched.contains(&original) && original.exists() => {}
+                None => written.new.push(entry.path.clone()),
+                Some(source) if is_python(&entry.path) && source.digest() != entry.digest() => {
+                    written.changed.push(entry.path.clone());
+                }
+                Some(_) => {}
+            }
         }
+        Ok(written)
     }
-    Ok(generated)
+}
+
+fn is_work_file(path: &Path) -> bool {
+    const WORK_FOLDERS: [&str; 4] = ["__pycache__", ".eggs", ".git", ".pdm-build"];
+    let mut names = path.iter().map(|name| name.to_string_lossy());
+    path.starts_with("build")
+        || path.starts_with("target")
+        || names.any(|name| name.ends_with(".egg-info") || WORK_FOLDERS.contains(&&*name))
 }
 
 fn requires_python(target: &Path) -> Option<String> {

@@ -43,6 +43,8 @@ pub(super) struct Manifest {
     pub projects: Vec<Project>,
     /// The projects' manifests, the lock, uv's settings, local wheels and the workspace's `inputs`.
     pub sources: Sources,
+    /// A `poetry.lock` of a project that has since left Poetry.
+    pub leftover_lock: Option<PathBuf>,
 }
 
 fn is_project_file(file: &Path) -> bool {
@@ -52,6 +54,12 @@ fn is_project_file(file: &Path) -> bool {
 fn is_pylock(file: &Path) -> bool {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     name.starts_with("pylock.") && name.ends_with(".toml")
+}
+
+/// Only since Poetry 2 can a project do without `[tool.poetry]`.
+fn is_from_poetry_1(lock: &Path) -> bool {
+    let text = fs::read_to_string(lock).unwrap_or_default();
+    text.lines().any(|line| line.starts_with("lock-version = \"1.") || line == "lock-version = \"2.0\"")
 }
 
 fn is_project_folder(folder: &Path) -> bool {
@@ -71,7 +79,8 @@ pub(crate) fn may_name_projects(workspace: &Workspace, python: &Python) -> bool 
 
 impl Manifest {
     pub(super) fn read(build: &WorkspaceBuild, python: &Python) -> Result<Self, Failure> {
-        let mut finder = Finder { build, sources: Sources::of_inputs(build)?, projects: Vec::new() };
+        let mut finder =
+            Finder { build, sources: Sources::of_inputs(build)?, projects: Vec::new(), leftover_lock: None };
         let file = finder.sources.join(&build.workspace.path, Path::new(&python.requirements));
         let mut folder = file.parent().unwrap_or(&file).to_owned();
         if !file.exists() {
@@ -102,7 +111,8 @@ impl Manifest {
             Dependencies::RequirementsFile(requirements)
         };
         finder.add_uv_settings(&folder)?;
-        Ok(Self { dependencies, file, folder, own_project, projects: finder.projects, sources: finder.sources })
+        let Finder { projects, sources, leftover_lock, .. } = finder;
+        Ok(Self { dependencies, file, folder, own_project, projects, sources, leftover_lock })
     }
 
     pub(super) fn is_own(&self, folder: &Path) -> bool {
@@ -151,6 +161,7 @@ struct Finder<'a> {
     build: &'a WorkspaceBuild,
     sources: Sources,
     projects: Vec<Project>,
+    leftover_lock: Option<PathBuf>,
 }
 
 impl Finder<'_> {
@@ -199,6 +210,9 @@ impl Finder<'_> {
             self.add_file(&uv_lock)?;
             self.add_uv_lock_paths(&uv_lock, root)?;
             Ok(Dependencies::UvLock)
+        } else if !project.has("tool.poetry") && is_from_poetry_1(&poetry_lock) {
+            self.leftover_lock = Some(poetry_lock);
+            Ok(Dependencies::Unlocked)
         } else if poetry_lock.exists() || project.has("tool.poetry") {
             self.add_file(&poetry_lock)?;
             Ok(Dependencies::Poetry { is_locked: poetry_lock.exists() })

@@ -6,6 +6,7 @@
 //! - `projects` installs the local projects, as editable installs do: their metadata and scripts, which point at the
 //!   shipped source files. So an edit to those files needs neither stage.
 
+mod checkout;
 mod editable;
 mod indexes;
 mod install;
@@ -14,6 +15,7 @@ mod manifest;
 mod notes;
 mod packages;
 mod poetry;
+mod poetry_tables;
 mod portable;
 mod project_files;
 mod projects;
@@ -24,6 +26,7 @@ mod requirements;
 mod resolve;
 mod uv;
 mod warnings;
+mod wheel;
 
 use std::collections::BTreeMap;
 

@@ -26,6 +26,7 @@ pub(super) struct NeededProject {
     pub name: Option<String>,
     /// Relative to the workspace.
     pub folder: PathBuf,
+    pub is_editable: bool,
 }
 
 impl Notes {

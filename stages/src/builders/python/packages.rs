@@ -14,13 +14,13 @@ use super::pylock::Pylock;
 use super::pyproject::{PYPROJECT, text_at};
 use super::resolve::{Resolution, resolve};
 use super::uv::{self, Uv};
-use super::warnings::provided_warnings;
+use super::warnings::{provided_warnings, unused_inputs};
 use crate::builders::cached::{Builder, Cacheability, Product, WorkspaceBuild};
 use crate::builders::sources::Sources;
 use crate::builders::{FileRead, OutputKind, PYTHON_PACKAGES, Piece, Target, tool};
 
 /// Raised whenever the same inputs would give other packages.
-const REVISION: &str = "2";
+const REVISION: &str = "3";
 
 pub(crate) struct Facts {
     manifest: Manifest,
@@ -62,7 +62,7 @@ impl Builder for Python {
         let dynamic_projects = ProjectFiles::scan(build, manifest.projects_built_to_resolve(), None).await?;
         for files in &dynamic_projects {
             files.add_names_to(key, &mut sources);
-            files.add_metadata_files(build, &mut sources)?;
+            files.add_copied_files(build, &mut sources)?;
         }
         Ok(Facts { manifest, interpreter, indexes, dynamic_projects, sources, work_folder })
     }
@@ -76,7 +76,7 @@ impl Builder for Python {
     }
 
     fn is_unchanged(&self, build: &WorkspaceBuild, facts: &Facts, file: &FileRead) -> bool {
-        project_files::is_unchanged(&build.workspace.path, &facts.sources, file)
+        project_files::is_unchanged(&build.workspace.path, &facts.sources, &facts.dynamic_projects, file)
     }
 
     async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
@@ -89,10 +89,11 @@ impl Builder for Python {
         };
         let uv = Uv::prepare(build, &facts.manifest, &facts.sources, &facts.indexes, work).await?;
         for files in &facts.dynamic_projects {
-            files.write_git_archival(&uv)?;
+            files.add_git_history(&uv).await?;
         }
         let resolution = resolve(&uv, self, &facts.manifest, &facts.interpreter).await?;
-        let files_read = uv.as_files_read(project_files::paths_read(&uv, &facts.dynamic_projects));
+        let paths_read = project_files::paths_read(&uv, &facts.dynamic_projects);
+        let files_read = project_files::as_files_read(&uv, &facts.dynamic_projects, &paths_read);
         let tree = install_or_reuse(&uv, self, facts, &resolution).await?;
         let is_pinned = pins_all(&facts.manifest, &resolution.pylock);
         let cacheability = if is_pinned { Cacheability::Shared } else { Cacheability::ThisMachine };
@@ -100,7 +101,7 @@ impl Builder for Python {
     }
 
     fn warnings(&self, build: &WorkspaceBuild, facts: &Facts, pieces: &[Piece]) -> Vec<String> {
-        let mut warnings = Vec::new();
+        let mut warnings = unused_inputs(build, &facts.manifest);
         if let Some(project) = &facts.manifest.own_project
             && let Some(required) = text_at(&project.table, "project.requires-python")
         {

@@ -1,10 +1,8 @@
 //! Resolves a Poetry project, and holds the result to its `poetry.lock`.
 //!
-//! uv reads neither Poetry's tables nor its lock. The tables go into a stand-in project, which Poetry's build backend
-//! translates. The lock's versions become constraints, and its hashes choose the files.
+//! uv does not read that lock. Its versions become constraints, and its hashes choose the files.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
 use std::fs;
 
 use pep508_rs::MarkerTree;
@@ -16,12 +14,12 @@ use toml::{Table, Value};
 use super::interpreter::Interpreter;
 use super::manifest::POETRY_LOCK;
 use super::package_name;
+use super::poetry_tables::{ChosenDependencies, ExtrasByPackage, STAND_IN, add_extras_of};
 use super::provided::{Compiler, Resolved, compile_around};
 use super::pylock::{Package, Pylock};
-use super::pyproject::{PYPROJECT, Project, items, text_at};
+use super::pyproject::{Project, items, text_at};
 use super::uv::Uv;
 
-const STAND_IN: &str = "podwright-poetry-dependencies";
 const STALE_HINT: &str = "`poetry lock` brings poetry.lock up to date";
 
 pub(super) async fn resolve(
@@ -32,23 +30,24 @@ pub(super) async fn resolve(
     provided: &[String],
     is_locked: bool,
 ) -> Result<Resolved, Failure> {
-    let mut arguments = requirement_arguments(uv, python, project)?;
+    let chosen = ChosenDependencies::read(python, project, interpreter)?;
+    let mut arguments = chosen.arguments(uv)?;
     if !is_locked {
         let mut resolved = compile_around(&Compiler::new(uv, interpreter, arguments), provided).await?;
-        resolved.pylock.packages.retain(|package| package.name() != STAND_IN);
+        resolved.pylock.packages.retain(|package| !package.name().starts_with(STAND_IN));
         return Ok(resolved);
     }
 
     let lock = PoetryLock::read(uv, project, interpreter)?;
     arguments.extend(["--constraints".into(), uv.scratch_argument("locked.txt", &lock.constraints())?.into()]);
-    let overrides = lock.commits();
+    let overrides = lock.commits(chosen.extras_by_package);
     if !overrides.is_empty() {
         arguments.extend(["--overrides".into(), uv.scratch_argument("commits.txt", &overrides)?.into()]);
     }
     let mut compiler = Compiler::new(uv, interpreter, arguments);
     compiler.conflict_hint = format!("{STALE_HINT}; each version needs a release for {}", interpreter.description);
     let mut pylock = compiler.pylock(compiler.run(&[], provided).await?)?;
-    pylock.packages.retain(|package| package.name() != STAND_IN);
+    pylock.packages.retain(|package| !package.name().starts_with(STAND_IN));
     if lock.packages.iter().any(|locked| locked.index().is_some()) {
         take_from_locked_indexes(&mut pylock, &lock, uv, interpreter).await?;
     }
@@ -61,86 +60,6 @@ pub(super) async fn resolve(
         wanted_versions.insert(locked.name.clone(), Some(locked.version.to_string()));
     }
     Ok(Resolved { pylock, wanted_versions })
-}
-
-/// The files and options that give uv the main dependencies, with the chosen extras and groups.
-fn requirement_arguments(uv: &Uv, python: &Python, project: &Project) -> Result<Vec<OsString>, Failure> {
-    let unknown = |kind: &str, name: &str| {
-        let message = format!("{} has no {kind} {name:?}", project.folder.join(PYPROJECT).display());
-        Failure::misuse(message, format!("correct the name in `{kind}s`"))
-    };
-    let poetry_table = |key: &str| project.get(key).and_then(Value::as_table).cloned().unwrap_or_default();
-    let mut arguments: Vec<OsString> = Vec::new();
-    let mut dependencies = Table::new();
-    let mut extras = Vec::new();
-
-    // Since Poetry 2 the main dependencies may be in the standard table, which uv reads.
-    if project.has("project.dependencies") || project.has("project.optional-dependencies") {
-        arguments.push(PYPROJECT.into());
-        arguments.extend(python.extras.iter().map(|extra| format!("--extra={extra}").into()));
-    } else {
-        extras.clone_from(&python.extras);
-    }
-    if !project.has("project.dependencies") {
-        dependencies = poetry_table("tool.poetry.dependencies");
-    }
-    let known_extras = poetry_table("tool.poetry.extras");
-    for extra in &extras {
-        if !known_extras.keys().any(|known| package_name(known) == package_name(extra)) {
-            return Err(unknown("extra", extra));
-        }
-    }
-    for group in &python.groups {
-        if let Some(found) = poetry_table("tool.poetry.group").get(group).and_then(|group| group.get("dependencies")) {
-            dependencies.extend(found.as_table().cloned().unwrap_or_default());
-        } else if poetry_table("dependency-groups").contains_key(group) {
-            arguments.push(format!("--group={group}").into());
-        } else if group == "dev" && project.has("tool.poetry.dev-dependencies") {
-            dependencies.extend(poetry_table("tool.poetry.dev-dependencies"));
-        } else {
-            return Err(unknown("group", group));
-        }
-    }
-
-    dependencies.remove("python");
-    let mut requirement = String::new();
-    if !dependencies.is_empty() {
-        write_stand_in(uv, dependencies, known_extras)?;
-        requirement = format!("{STAND_IN}[{}] @ {}", extras.join(","), uv.scratch_url("poetry"));
-    }
-    arguments.push(uv.write_scratch("poetry.txt", &requirement)?.into());
-    Ok(arguments)
-}
-
-/// Unlike the real project, the stand-in needs no source files, and can be built even if that is no package.
-fn write_stand_in(uv: &Uv, mut dependencies: Table, extras: Table) -> Result<(), Failure> {
-    for (_, dependency) in dependencies.iter_mut() {
-        let alternatives = match dependency {
-            Value::Array(alternatives) => alternatives.as_mut_slice(),
-            single => std::slice::from_mut(single),
-        };
-        for alternative in alternatives.iter_mut().filter_map(Value::as_table_mut) {
-            if let Some(Value::String(path)) = alternative.get_mut("path") {
-                *path = uv.folder.join(&path).display().to_string();
-            }
-        }
-    }
-    let manifest = toml::toml! {
-        [build-system]
-        requires = ["poetry-core"]
-        build-backend = "poetry.core.masonry.api"
-
-        [tool.poetry]
-        name = STAND_IN
-        version = "0"
-        description = ""
-        authors = []
-        dependencies = dependencies
-        extras = extras
-    };
-    uv.write_scratch("poetry/pyproject.toml", &manifest.to_string())?;
-    uv.write_scratch(&format!("poetry/{}.py", STAND_IN.replace('-', "_")), "")?;
-    Ok(())
 }
 
 /// An index may hold its own copies of other indexes' packages, as PyTorch's does. So once the versions are known, each
@@ -244,8 +163,13 @@ impl PoetryLock {
         constraints
     }
 
-    /// Requirements that hold each package from git to its locked commit.
-    fn commits(&self) -> String {
+    /// Overrides that hold each package from git to its locked commit. An override replaces the extras too.
+    fn commits(&self, mut extras: ExtrasByPackage) -> String {
+        for locked in &self.packages {
+            if let Some(Value::Table(dependencies)) = locked.table.get("dependencies") {
+                add_extras_of(dependencies, &mut extras);
+            }
+        }
         let mut requirements = String::new();
         for Locked { name, table, .. } in &self.packages {
             if let (Some(url), Some(commit)) =
@@ -254,7 +178,8 @@ impl PoetryLock {
                 // `git@host:path` is no URL.
                 let url =
                     if url.contains("://") { url.to_owned() } else { format!("ssh://{}", url.replacen(':', "/", 1)) };
-                requirements += &format!("{name} @ git+{url}@{commit}");
+                let extras = extras.get(name).map(|extras| extras.join(",")).unwrap_or_default();
+                requirements += &format!("{name}[{extras}] @ git+{url}@{commit}");
                 if let Some(subdirectory) = text_at(table, "source.subdirectory") {
                     requirements += &format!("#subdirectory={subdirectory}");
                 }

@@ -12,16 +12,15 @@ pub(super) fn make_portable(folder: &Path) -> io::Result<()> {
     for script in fs::read_dir(folder.join("bin")).into_iter().flatten() {
         start_with_python3(&script?.path())?;
     }
-    let mut has_pth_files = false;
+    let mut has_packages = false;
     for entry in fs::read_dir(folder)? {
         let path = entry?.path();
-        match path.extension().and_then(|extension| extension.to_str()) {
-            Some("pth") => has_pth_files = true,
-            Some("dist-info") => drop_script_hashes(&path.join("RECORD"))?,
-            _ => {}
+        if path.extension().is_some_and(|extension| extension == "dist-info") {
+            has_packages = true;
+            drop_script_hashes(&path.join("RECORD"))?;
         }
     }
-    if has_pth_files && !folder.join("sitecustomize.py").exists() {
+    if has_packages && !folder.join("sitecustomize.py").exists() {
         fs::write(folder.join("sitecustomize.py"), include_str!("sitecustomize.py"))?;
     }
     remove_bytecode(folder)

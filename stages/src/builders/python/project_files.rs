@@ -4,28 +4,28 @@
 //! backend turns out to read are checked at each lookup.
 
 use std::collections::BTreeSet;
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use podwright_engine::{Entry, Failure, Key, Tree};
+use podwright_engine::{Digest, Entry, Failure, Key, Tree};
 use podwright_spec::Workspace;
 
+use super::checkout::Checkout;
 use super::pyproject::{PROJECT_FILES, Project};
-use super::uv::{self, Uv};
+use super::uv::Uv;
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::{Sources, join_lexically};
-use crate::builders::tool::{Stdout, Tool};
-use crate::builders::{FileRead, files};
+use crate::builders::{FileKind, FileRead, files};
 
-/// The copy has no `.git`. Plugins that take a version from git read this file instead, as in an exported archive.
-pub(super) const GIT_ARCHIVAL: &str = ".git_archival.txt";
-const GIT_ARCHIVAL_FORMAT: &str = "node: %H%nnode-date: %cI%ndescribe-name: %(describe:tags=true,match=*[0-9]*)";
+/// How far above its project a backend can read, outside a git repository.
+const REACH: &str = "../..";
 
 pub(super) struct ProjectFiles {
     pub project: Project,
     /// The workspace's tree if the project ships with it, and otherwise the project's own.
     pub tree: Arc<Tree>,
-    git_archival: Option<String>,
+    checkout: Option<Checkout>,
 }
 
 impl ProjectFiles {
@@ -51,19 +51,24 @@ impl ProjectFiles {
             let tree = match tree {
                 Some(tree) => tree,
                 None => {
+                    // The workspace's patterns are about its own folder. The name is for warnings.
                     let (path, exclude, include) = (project.folder.clone(), Vec::new(), Vec::new());
-                    snapshot(build, Workspace { path, exclude, include, ..build.workspace.clone() }).await?
+                    let name = format!("{}, in {}", build.workspace.name, path.display());
+                    snapshot(build, Workspace { name, path, exclude, include, ..build.workspace.clone() }).await?
                 }
             };
-            let git_archival = git_archival(build, &project).await;
-            scanned.push(Self { project, tree, git_archival });
+            let mut checkout = None;
+            if project.has_dynamic_build() {
+                checkout = Checkout::holding(build, &project.folder).await;
+            }
+            scanned.push(Self { project, tree, checkout });
         }
         Ok(scanned)
     }
 
-    /// Adds the README and the licences to `sources`, which is yet to be keyed. uv's own backend reads them unwatched.
-    pub(super) fn add_metadata_files(&self, build: &WorkspaceBuild, sources: &mut Sources) -> Result<(), Failure> {
-        for relative in self.project.metadata_files() {
+    /// Adds to `sources`, which is yet to be keyed, what uv's own backend reads unwatched.
+    pub(super) fn add_copied_files(&self, build: &WorkspaceBuild, sources: &mut Sources) -> Result<(), Failure> {
+        for relative in self.project.copied_files() {
             let file = sources.join(&self.project.folder, &relative);
             sources.add_path(build, &file)?;
         }
@@ -84,8 +89,14 @@ impl ProjectFiles {
             }
         }
         key.add_list(format!("the list of files in {label}"), names);
-        key.add_list(format!("the git commit of {label}"), &self.git_archival);
+        key.add(format!("whether git holds {label}"), [u8::from(self.checkout.is_some())]);
         sources.add_tree(&self.tree);
+        if self.project.has_dynamic_build() {
+            sources.raise_top_to_cover(&join_lexically(&self.project.folder, Path::new(REACH)));
+        }
+        if let Some(checkout) = &self.checkout {
+            sources.raise_top_to_cover(&checkout.top);
+        }
     }
 
     fn is_module_in_package(&self, entry: &Entry) -> bool {
@@ -98,16 +109,11 @@ impl ProjectFiles {
         self.tree.entries().iter().map(|entry| self.tree.root().join(&entry.path))
     }
 
-    /// A project may say that its repository begins in any folder above it, so each gets the file.
-    pub(super) fn write_git_archival(&self, uv: &Uv) -> Result<(), Failure> {
-        let Some(text) = &self.git_archival else { return Ok(()) };
-        for folder in uv.in_copy(&self.project.folder).ancestors() {
-            if folder.starts_with(uv.work_folder()) {
-                _ = std::fs::remove_file(folder.join(GIT_ARCHIVAL));
-                uv::write(&folder.join(GIT_ARCHIVAL), text)?;
-            }
+    pub(super) async fn add_git_history(&self, uv: &Uv<'_>) -> Result<(), Failure> {
+        match &self.checkout {
+            Some(checkout) => checkout.add_to_copy(uv).await,
+            None => Ok(()),
         }
-        Ok(())
     }
 }
 
@@ -124,21 +130,48 @@ pub(super) fn paths_read(uv: &Uv, projects: &[ProjectFiles]) -> BTreeSet<PathBuf
     paths
 }
 
-pub(super) fn is_unchanged(workspace: &Path, sources: &Sources, file: &FileRead) -> bool {
-    sources.find(&join_lexically(workspace, &file.path)).and_then(Entry::digest) == file.digest
+/// These paths as they were when read, with what the backends read outside their projects and from git.
+pub(super) fn as_files_read(uv: &Uv, projects: &[ProjectFiles], paths: &BTreeSet<PathBuf>) -> Vec<FileRead> {
+    let mut files = Vec::new();
+    let mut add = |path: &Path, digest, kind| files.push(FileRead { path: uv.sources.label(path), digest, kind });
+    let outside = uv.paths_outside();
+    for path in paths.difference(&outside) {
+        add(path, uv.sources.find(path).and_then(Entry::digest), FileKind::Source);
+    }
+    for path in &outside {
+        match uv.sources.find(path) {
+            Some(source) => add(path, source.digest(), FileKind::Source),
+            None => add(path, digest_of_file(&uv.in_copy(path)), FileKind::Outside),
+        }
+    }
+    if uv.backend_read_git_history() || uv.backend_ran_a_program() {
+        for checkout in projects.iter().filter_map(|files| files.checkout.as_ref()) {
+            add(&checkout.git_folder(), Some(checkout.state), FileKind::GitHistory);
+        }
+    }
+    files
+}
+
+pub(super) fn is_unchanged(workspace: &Path, sources: &Sources, projects: &[ProjectFiles], file: &FileRead) -> bool {
+    let path = join_lexically(workspace, &file.path);
+    let digest = match file.kind {
+        FileKind::Source => sources.find(&path).and_then(Entry::digest),
+        FileKind::Outside => digest_of_file(&path),
+        FileKind::GitHistory => {
+            let mut checkouts = projects.iter().filter_map(|files| files.checkout.as_ref());
+            checkouts.find(|checkout| checkout.git_folder() == path).map(|checkout| checkout.state)
+        }
+    };
+    digest == file.digest
+}
+
+fn digest_of_file(path: &Path) -> Option<Digest> {
+    if !path.is_file() {
+        return None;
+    }
+    Digest::of_reader(&mut File::open(path).ok()?).ok()
 }
 
 async fn snapshot(build: &WorkspaceBuild, workspace: Workspace) -> Result<Arc<Tree>, Failure> {
     build.blocking(move |build, _| files::snapshot(&build.context, &workspace, &[]).map(Arc::new)).await
-}
-
-/// `None` outside a repository too. The backend then falls back on its own, or fails and says why.
-async fn git_archival(build: &WorkspaceBuild, project: &Project) -> Option<String> {
-    if !project.takes_version_from_git() {
-        return None;
-    }
-    let format = format!("--format={GIT_ARCHIVAL_FORMAT}");
-    let git = Tool::new(build, "git", &project.folder, "").args(["log", "-1", "--no-show-signature", &format]);
-    let finished = git.run(Stdout::Captured).await.ok()?;
-    Some(finished.stdout).filter(|_| finished.status.success())
 }

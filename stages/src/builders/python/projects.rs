@@ -12,7 +12,7 @@ use podwright_engine::{At, Digest, Failure, Handle, Key, Layout, Lookup, Produce
 use podwright_spec::Python;
 use serde::{Deserialize, Serialize};
 
-use super::editable::{self, Editable, NotInstalled};
+use super::editable::{self, InstalledProject, NotInstalled};
 use super::indexes::Indexes;
 use super::interpreter::unmet_requirement;
 use super::manifest::{Dependencies, Manifest};
@@ -20,10 +20,10 @@ use super::notes::{NeededProject, Notes};
 use super::project_files::{self, ProjectFiles, is_python};
 use super::pyproject::Project;
 use super::uv::Uv;
-use super::{provided_with, run_steps_hint};
+use super::{provided_with, run_steps_hint, wheel};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::{Sources, join_lexically};
-use crate::builders::{Built, Destination, FileRead, Piece, Target, tool};
+use crate::builders::{Built, Destination, FileKind, FileRead, Piece, Target, tool};
 
 /// Below `dest`: the projects' metadata and scripts.
 const INSTALLED: &str = ".python-projects/installed";
@@ -59,7 +59,7 @@ pub(crate) struct Record {
 
 /// A project that was built, with its folder's place below `dest`.
 struct Installed {
-    editable: Editable,
+    project: InstalledProject,
     place: PathBuf,
 }
 
@@ -101,6 +101,15 @@ impl Projects {
             }
         }
         let mut built = Built::of_files(siblings);
+        // What a backend read and no piece holds is a source of the run too.
+        for file in &record.files_read {
+            let workspace = &self.build.workspace.path;
+            let is_shipped = file.kind == FileKind::Source
+                && facts.place(workspace, &join_lexically(workspace, &file.path)).is_some();
+            if let Some(digest) = file.digest.filter(|_| !is_shipped) {
+                built.sources.push(format!("{} {digest}", file.path.display()));
+            }
+        }
         if !generated.entries().is_empty() {
             built.pieces.push(self.piece(Arc::new(generated), Path::new("")));
         }
@@ -149,15 +158,21 @@ impl Projects {
             Attempt { installed: Vec::new(), import_roots: Vec::new(), warnings: Vec::new(), may_pass: false };
         for (position, (project, files)) in facts.notes.projects.iter().zip(&facts.files).enumerate() {
             let name = project.name.clone().unwrap_or_else(|| workspace.name.clone());
-            let target = uv.scratch_path(&format!("installed-{position}"));
-            let failure = match editable::install(uv, project.name.as_deref(), files, &target).await {
-                Ok(Ok(editable)) => {
-                    if let Some(required) = &editable.requires_python {
+            let failure = match install(uv, project, files, position).await {
+                Ok(Ok(installed)) => {
+                    for file in &installed.rewritten {
+                        attempt.warnings.push(format!(
+                            "building {name} writes {}, but the older copy on this machine ships; delete that file, \
+                             or have git ignore it",
+                            files.project.folder.join(file).display()
+                        ));
+                    }
+                    if let Some(required) = &installed.requires_python {
                         attempt.warnings.extend(unmet_requirement(&self.build, &facts.notes.python, &name, required));
                     }
                     let place = facts.place(&workspace.path, &files.project.folder).unwrap_or_default();
-                    attempt.import_roots.extend(editable.import_roots.iter().cloned());
-                    attempt.installed.push(Installed { editable, place });
+                    attempt.import_roots.extend(installed.import_roots.iter().cloned());
+                    attempt.installed.push(Installed { project: installed, place });
                     continue;
                 }
                 Ok(Err(reason)) => self.explain(&name, reason),
@@ -174,6 +189,28 @@ impl Projects {
             attempt.import_roots.extend(usual_import_roots(files));
         }
         Ok(attempt)
+    }
+}
+
+/// Even a project that is not asked for as editable is installed so where that gives the same, to keep edits quick.
+async fn install(
+    uv: &Uv<'_>,
+    project: &NeededProject,
+    files: &ProjectFiles,
+    position: usize,
+) -> Result<Result<InstalledProject, NotInstalled>, Failure> {
+    let name = project.name.as_deref();
+    let editable = editable::install(uv, name, files, &uv.scratch_path(&format!("editable-{position}"))).await?;
+    if project.is_editable || editable.is_err() {
+        return Ok(editable);
+    }
+    match wheel::install_if_it_adds_files(uv, name, files, &uv.scratch_path(&format!("wheel-{position}"))).await? {
+        Ok(None) => Ok(editable),
+        Ok(Some(from_wheel)) => Ok(Ok(from_wheel)),
+        Err(reason) => {
+            uv.count_every_file_as_read()?;
+            Ok(Err(reason))
+        }
     }
 }
 
@@ -210,7 +247,7 @@ impl Stage for Projects {
     type Record = Record;
     type Output = Built;
     const KIND: &'static str = "build";
-    const REVISION: u32 = 1;
+    const REVISION: u32 = 2;
 
     async fn observe(&self, key: &mut Key) -> Result<Facts, Failure> {
         let build = &self.build;
@@ -237,6 +274,10 @@ impl Stage for Projects {
             notes.projects.iter().map(|project| project.folder.as_os_str().as_encoded_bytes()),
         );
         key.add_list(
+            "which projects are editable",
+            notes.projects.iter().map(|project| [u8::from(project.is_editable)]),
+        );
+        key.add_list(
             "the projects that ship with the workspace",
             files.iter().map(|files| [u8::from(files.tree.root() == build.workspace.path)]),
         );
@@ -245,7 +286,7 @@ impl Stage for Projects {
         indexes.add_to(key);
         let mut sources = manifest.sources.clone();
         for files in &files {
-            files.add_metadata_files(build, &mut sources)?;
+            files.add_copied_files(build, &mut sources)?;
         }
         sources.add_to(key);
         for files in &files {
@@ -260,7 +301,7 @@ impl Stage for Projects {
         }
         let Some(record) = record else { return Ok(Lookup::Miss) };
         for file in &record.files_read {
-            if !project_files::is_unchanged(&self.build.workspace.path, &facts.sources, file) {
+            if !project_files::is_unchanged(&self.build.workspace.path, &facts.sources, &facts.files, file) {
                 return Ok(Lookup::MissBecause(format!("{} changed", file.path.display())));
             }
         }
@@ -272,7 +313,7 @@ impl Stage for Projects {
         // A new path each time, since uv remembers what it built from a path.
         let uv = Uv::prepare(&self.build, &facts.manifest, &facts.sources, &facts.indexes, store.new_folder()?).await?;
         for files in &facts.files {
-            files.write_git_archival(&uv)?;
+            files.add_git_history(&uv).await?;
         }
         let attempt = self.install_all(&uv, &facts).await?;
 
@@ -289,7 +330,7 @@ impl Stage for Projects {
             installed: installed.digest(),
             generated: generated.digest(),
             import_roots: attempt.import_roots.iter().filter_map(|root| place(root)).collect(),
-            files_read: uv.as_files_read(paths_read),
+            files_read: project_files::as_files_read(&uv, &facts.files, &paths_read),
             warnings: attempt.warnings,
         };
         let lost = || Failure::new("the cache lost a build that it had just stored", "run again");
@@ -305,12 +346,12 @@ fn store_installed(
     place: impl Fn(&Path) -> Option<PathBuf>,
 ) -> Result<Tree, Failure> {
     let mut layout = Layout::default();
-    for project in projects {
-        layout.add_tree(Path::new(""), &project.editable.installed);
+    for built in projects {
+        layout.add_tree(Path::new(""), &built.project.installed);
     }
     let folder = store.new_folder()?;
     layout.write(store, folder.path())?;
-    for renamed in projects.iter().flat_map(|project| &project.editable.renamed) {
+    for renamed in projects.iter().flat_map(|built| &built.project.renamed) {
         let Some(source) = place(&renamed.source) else { continue };
         let depth = Path::new(INSTALLED).join(&renamed.import_path).iter().count() - 1;
         let link = folder.path().join(&renamed.import_path);
@@ -326,9 +367,9 @@ fn store_installed(
 
 fn store_generated(store: &Store, projects: &[Installed]) -> Result<Tree, Failure> {
     let mut layout = Layout::default();
-    for project in projects {
-        if let Some(generated) = &project.editable.generated {
-            layout.add_tree(&project.place, generated);
+    for built in projects {
+        if let Some(generated) = &built.project.generated {
+            layout.add_tree(&built.place, generated);
         }
     }
     let folder = store.new_folder()?;

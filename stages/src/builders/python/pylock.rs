@@ -10,7 +10,7 @@ use tempfile::NamedTempFile;
 use toml::{Table, Value};
 
 use super::package_name;
-use super::pyproject::{items, text_at};
+use super::pyproject::{items, text_at, value_at};
 
 #[derive(Clone)]
 pub(super) struct Pylock {
@@ -90,10 +90,10 @@ impl Pylock {
 }
 
 impl Package {
-    pub(super) fn editable(name: &str, folder: &Path) -> Self {
+    pub(super) fn local(name: &str, folder: &Path, is_editable: bool) -> Self {
         let mut directory = Table::new();
         directory.insert("path".to_owned(), folder.to_string_lossy().as_ref().into());
-        directory.insert("editable".to_owned(), true.into());
+        directory.insert("editable".to_owned(), is_editable.into());
         let mut table = Table::new();
         table.insert("name".to_owned(), name.into());
         table.insert("directory".to_owned(), directory.into());
@@ -111,6 +111,10 @@ impl Package {
     /// The folder of a local project.
     pub(super) fn directory(&self) -> Option<&Path> {
         text_at(&self.0, "directory.path").map(Path::new)
+    }
+
+    pub(super) fn is_editable(&self) -> bool {
+        value_at(&self.0, "directory.editable").and_then(Value::as_bool) == Some(true)
     }
 
     pub(super) fn is_from_index(&self) -> bool {

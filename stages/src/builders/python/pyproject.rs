@@ -12,8 +12,8 @@ use super::requirements::local_path;
 pub(super) const PYPROJECT: &str = "pyproject.toml";
 /// The files that make a folder a project.
 pub(super) const PROJECT_FILES: [&str; 3] = [PYPROJECT, "setup.py", "setup.cfg"];
-/// Parts of the names of build plugins that take a project's version from git.
-const GIT_VERSION_PLUGINS: [&str; 5] = ["_scm", "-scm", "hatch-vcs", "dynamic-versioning", "versioningit"];
+pub(super) const POETRY_BUILD_SYSTEM: &str =
+    "[build-system]\nrequires = ['poetry-core']\nbuild-backend = 'poetry.core.masonry.api'\n";
 
 #[derive(Clone)]
 pub(super) struct Project {
@@ -90,7 +90,12 @@ impl Project {
         if let Some(stated) = self.get("tool.uv.package").or(self.get("tool.poetry.package-mode")) {
             return stated.as_bool() == Some(true);
         }
-        self.has("build-system") || self.has_setup_py()
+        self.has("build-system") || self.has_setup_py() || self.needs_poetrys_backend()
+    }
+
+    /// Poetry builds a project that names no backend, where other tools would use setuptools.
+    pub(super) fn needs_poetrys_backend(&self) -> bool {
+        self.has("tool.poetry") && self.name().is_some() && !self.has("build-system") && !self.has_setup_py()
     }
 
     /// Whether only its build backend can tell its dependencies.
@@ -106,10 +111,9 @@ impl Project {
         self.has_dynamic_dependencies() || !items(self.get("project.dynamic")).is_empty()
     }
 
-    pub(super) fn takes_version_from_git(&self) -> bool {
-        let mut build_settings: String = texts(self.get("build-system.requires")).collect();
-        build_settings += &fs::read_to_string(self.folder.join("setup.py")).unwrap_or_default();
-        GIT_VERSION_PLUGINS.iter().any(|plugin| build_settings.contains(plugin))
+    /// Whether its build may compute something, and so read files that no setting names.
+    pub(super) fn has_dynamic_build(&self) -> bool {
+        self.has_dynamic_metadata() || self.has_setup_py()
     }
 
     /// The projects, wheels and source archives that it depends on by a path, as written.
@@ -135,12 +139,13 @@ impl Project {
         paths
     }
 
-    /// The README and licences, which become part of its metadata. They are relative to its folder.
-    pub(super) fn metadata_files(&self) -> Vec<PathBuf> {
+    /// What an editable install copies: the README, the licences and uv's data folders. Relative to its folder.
+    pub(super) fn copied_files(&self) -> Vec<PathBuf> {
         let mut patterns = vec!["README*", "LICEN[CS]E*"];
         for key in ["project.readme", "project.readme.file", "project.license.file", "project.license-files"] {
             patterns.extend(texts(self.get(key)));
         }
+        patterns.extend(table_values(self.get("tool.uv.build-backend.data")).filter_map(Value::as_str));
         patterns.into_iter().flat_map(|pattern| self.matching(pattern)).collect()
     }
 

@@ -32,7 +32,28 @@ pub(super) async fn resolve(
     manifest: &Manifest,
     interpreter: &Interpreter,
 ) -> Result<Resolution, Failure> {
-    ask_uv(uv, python, manifest, interpreter).await.map_err(|failure| manifest.damaged_file().unwrap_or(failure))
+    let mut failure = match ask_uv(uv, python, manifest, interpreter).await {
+        Ok(resolution) => return Ok(resolution),
+        Err(failure) => manifest.damaged_file().unwrap_or(failure),
+    };
+    let has_choices = !python.extras.is_empty() || !python.groups.is_empty();
+    if has_choices
+        && manifest.own_project.as_ref().is_some_and(only_uv_can_check_choices)
+        && !uv.a_backend_failed()
+        && let Some(hint) = &mut failure.hint
+    {
+        *hint = format!("if uv names an extra or a group, correct `extras` or `groups`; otherwise {hint}");
+    }
+    Err(failure)
+}
+
+/// The names come from the build backend or from the workspace's members, or some exclude each other.
+fn only_uv_can_check_choices(project: &Project) -> bool {
+    !lists_its_choices(project) || project.has("tool.uv.conflicts")
+}
+
+fn lists_its_choices(project: &Project) -> bool {
+    !project.has_dynamic_dependencies() && (project.has("project") || !project.is_workspace_root())
 }
 
 async fn ask_uv(
@@ -93,7 +114,8 @@ fn take_projects(pylock: &mut Pylock, uv: &Uv, manifest: &Manifest) -> Result<Ve
             let message = format!("{name} comes from the absolute path {path}, whose changes Podwright would not see");
             return Err(Failure::misuse(message, "make it relative"));
         };
-        projects.push(NeededProject { name: Some(package.name()), folder: uv.sources.label(&folder) });
+        let (name, folder) = (Some(package.name()), uv.sources.label(&folder));
+        projects.push(NeededProject { name, folder, is_editable: package.is_editable() });
     }
     pylock.packages.retain(|package| package.directory().is_none());
 
@@ -101,7 +123,7 @@ fn take_projects(pylock: &mut Pylock, uv: &Uv, manifest: &Manifest) -> Result<Ve
         let folder = uv.sources.label(&own.folder);
         let is_listed = projects.iter().any(|project| project.folder == folder);
         if !is_listed && !matches!(manifest.dependencies, Dependencies::UvLock) {
-            projects.push(NeededProject { name: own.name(), folder });
+            projects.push(NeededProject { name: own.name(), folder, is_editable: true });
         }
     }
     Ok(projects)
@@ -160,8 +182,7 @@ fn project_arguments(uv: &Uv, python: &Python, project: &Project) -> Result<Vec<
 
 /// Refuses an extra or a group that the project does not have, and names those that it has.
 fn check_choices(python: &Python, project: &Project) -> Result<(), Failure> {
-    // Otherwise only uv can tell: the names come from the build backend, or from the workspace's members.
-    if project.has_dynamic_dependencies() || (project.is_workspace_root() && !project.has("project")) {
+    if !lists_its_choices(project) {
         return Ok(());
     }
     let names_under = |key: &str| -> Vec<String> {

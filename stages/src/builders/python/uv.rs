@@ -11,8 +11,7 @@ use podwright_engine::{At, Failure, Folder};
 
 use super::indexes::Indexes;
 use super::manifest::{Dependencies, Manifest};
-use super::pyproject::PYPROJECT;
-use crate::builders::FileRead;
+use super::pyproject::{POETRY_BUILD_SYSTEM, PYPROJECT};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::Sources;
 use crate::builders::tool::{Finished, Tool};
@@ -79,11 +78,14 @@ impl<'a> Uv<'a> {
                 }
             }
         }
+        if matches!(manifest.dependencies, Dependencies::Poetry { .. }) {
+            for project in manifest.projects.iter().filter(|project| project.needs_poetrys_backend()) {
+                let file = uv.in_copy(&project.folder.join(PYPROJECT));
+                _ = fs::remove_file(&file);
+                write(&file, &format!("{}\n{POETRY_BUILD_SYSTEM}", project.table))?;
+            }
+        }
         Ok(uv)
-    }
-
-    pub(super) fn work_folder(&self) -> &Path {
-        self.work.path()
     }
 
     pub(super) fn copy_root(&self) -> PathBuf {
@@ -144,6 +146,7 @@ impl<'a> Uv<'a> {
             .env("PYTHONPATH", python_path)
             .env("PYTHONDONTWRITEBYTECODE", "1")
             .env("PODWRIGHT_SOURCES", self.copy_root())
+            .env("PODWRIGHT_ORIGINALS", self.sources.copy_root(self.work.path()).1)
             .env("GIT_CEILING_DIRECTORIES", self.work.path());
         Ok(tool)
     }
@@ -163,18 +166,28 @@ impl<'a> Uv<'a> {
         self.scratch_path("watch/ran-a-program").exists()
     }
 
-    /// The user's paths that the local projects' backends opened, or tried to.
-    pub(super) fn paths_opened(&self) -> BTreeSet<PathBuf> {
-        let noted = fs::read(self.scratch_path("watch/files-read")).unwrap_or_default();
-        noted.split(|byte| *byte == 0).filter_map(|path| self.original(Path::new(OsStr::from_bytes(path)))).collect()
+    /// For a build that was not watched.
+    pub(super) fn count_every_file_as_read(&self) -> Result<(), Failure> {
+        write(&self.scratch_path("watch/ran-a-program"), "")
     }
 
-    pub(super) fn as_files_read(&self, paths: BTreeSet<PathBuf>) -> Vec<FileRead> {
-        let describe = |path: PathBuf| FileRead {
-            digest: self.sources.find(&path).and_then(|entry| entry.digest()),
-            path: self.sources.label(&path),
-        };
-        paths.into_iter().map(describe).collect()
+    pub(super) fn backend_read_git_history(&self) -> bool {
+        self.scratch_path("watch/read-git-history").exists()
+    }
+
+    /// The user's paths that the local projects' backends opened, or tried to.
+    pub(super) fn paths_opened(&self) -> BTreeSet<PathBuf> {
+        self.noted_paths("watch/files-read")
+    }
+
+    /// The user's paths that a backend looked for outside its project.
+    pub(super) fn paths_outside(&self) -> BTreeSet<PathBuf> {
+        self.noted_paths("watch/files-outside")
+    }
+
+    fn noted_paths(&self, note: &str) -> BTreeSet<PathBuf> {
+        let noted = fs::read(self.scratch_path(note)).unwrap_or_default();
+        noted.split(|byte| *byte == 0).filter_map(|path| self.original(Path::new(OsStr::from_bytes(path)))).collect()
     }
 }
 

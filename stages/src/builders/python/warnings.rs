@@ -1,4 +1,4 @@
-//! Compares a workspace's installed packages with those of the Python that they are put before.
+//! Warns where the packages may not be those that the user expects.
 
 use std::path::Path;
 
@@ -7,11 +7,50 @@ use podwright_engine::{Failure, Tree};
 use podwright_spec::{Builder, Python};
 
 use super::install::dist_info_package;
+use super::manifest::Manifest;
 use super::notes::Notes;
 use super::{InstalledPackages, package_name, provided_with};
 use crate::base::Base;
-use crate::builders::Piece;
+use crate::builders::cached::WorkspaceBuild;
+use crate::builders::{Piece, tool};
 use crate::context::Context;
+
+/// Variables with which pip or uv would choose other versions. A builder does not inherit them.
+const RESOLVER_VARIABLES: [&str; 7] = [
+    "PIP_CONSTRAINT",
+    "UV_CONSTRAINT",
+    "UV_OVERRIDE",
+    "UV_EXCLUDE_NEWER",
+    "UV_RESOLUTION",
+    "UV_PRERELEASE",
+    "UV_TORCH_BACKEND",
+];
+
+/// For what seems to decide the versions, and does not.
+pub(super) fn unused_inputs(build: &WorkspaceBuild, manifest: &Manifest) -> Vec<String> {
+    let workspace = &build.workspace.name;
+    let mut warnings = Vec::new();
+    if let Some(lock) = &manifest.leftover_lock {
+        warnings.push(format!(
+            "workspace {workspace:?} does not use {}: it is from Poetry 1, and the project has no [tool.poetry]; \
+             delete it, or run `poetry lock`",
+            lock.display()
+        ));
+    }
+    if manifest.is_locked() {
+        return warnings;
+    }
+    let passed = tool::environment(build);
+    for (name, value) in &build.context.request.environment {
+        if RESOLVER_VARIABLES.contains(&name.as_str()) && !value.is_empty() && !passed.contains_key(name) {
+            warnings.push(format!(
+                "{name} does not apply to workspace {workspace:?}, whose packages must not depend on who builds it; \
+                 put the setting in its requirements or in `[tool.uv]`"
+            ));
+        }
+    }
+    warnings
+}
 
 /// Called for each image and not for each build, because one build serves all bases that have the same Python.
 pub(crate) async fn warn_about_packages(context: &Context, base: &Base, piece: &Piece) -> Result<(), Failure> {

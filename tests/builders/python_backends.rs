@@ -76,7 +76,9 @@ fn a_version_from_git_and_the_file_that_holds_it_reach_the_rank() {
         commit_and_tag(&project, &format!("v{version}"));
         assert_eq!(printed(&project), format!("{version} {version}"));
     }
-    project.write("app/src/app/_version.py", "version = 'old'").run("run").ok().says("_version.py, but the older copy");
+    project.write("app/src/app/_version.py", "version = 'old'");
+    project.write("app/src/app.egg-info/PKG-INFO", "Metadata-Version: 2.1\nName: app\nVersion: 0.1\n");
+    project.run("run").ok().says("_version.py, but the older copy").says("PKG-INFO, but the older copy");
 }
 
 #[test]

@@ -145,13 +145,14 @@ impl WrittenFiles {
         let copy = Tree::scan(&uv.build.context.store, &Selection::all(&uv.in_copy(&files.project.folder)))?;
         let fetched = uv.paths_outside();
         let mut written = Self { new: Vec::new(), changed: Vec::new() };
-        for entry in copy.entries().iter().filter(|entry| entry.is_file() && !is_work_file(&entry.path)) {
+        for entry in copy.entries().iter().filter(|entry| entry.is_file()) {
             let original = files.project.folder.join(&entry.path);
             match uv.sources.find(&original) {
                 // A project below this one read it, and the user does not ship it.
                 None if fetched.contains(&original) && original.exists() => {}
+                None if is_work_file(&entry.path) => {}
                 None => written.new.push(entry.path.clone()),
-                Some(source) if is_python(&entry.path) && source.digest() != entry.digest() => {
+                Some(source) if is_read_by_python(&entry.path) && source.digest() != entry.digest() => {
                     written.changed.push(entry.path.clone());
                 }
                 Some(_) => {}
@@ -159,6 +160,11 @@ impl WrittenFiles {
         }
         Ok(written)
     }
+}
+
+/// An old `.egg-info` among the sources hides the metadata that is installed.
+fn is_read_by_python(path: &Path) -> bool {
+    is_python(path) || path.ends_with("PKG-INFO")
 }
 
 fn is_work_file(path: &Path) -> bool {

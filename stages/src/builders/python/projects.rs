@@ -162,7 +162,7 @@ impl Projects {
                 Ok(Ok(installed)) => {
                     for file in &installed.rewritten {
                         attempt.warnings.push(format!(
-                            "building {name} writes {}, but the older copy on this machine ships; delete that file, \
+                            "building {name} writes {}, but the older copy on this machine ships; delete it, \
                              or have git ignore it",
                             files.project.folder.join(file).display()
                         ));

@@ -1,5 +1,6 @@
 //! What a backend offers: a store of records, and a way to run ranks.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::error::Error;
 use crate::observer::{LineBuffer, Observer};
 use crate::plan::SupervisorImage;
-use crate::rank::{RankId, RankStatus};
+use crate::rank::{LastWrite, RankId, RankStatus};
 use crate::record::{Run, RunRecord, RunStatus};
 
 /// The hidden subcommand with which Podwright starts its own keepers and supervisors.
@@ -138,13 +139,15 @@ pub trait RunHandle: Send {
     async fn refresh(&mut self) -> Result<(), Error>;
     /// Returns when something may have changed, and within a second.
     async fn wait(&mut self) -> Result<(), Error>;
+    /// Leaves out a rank whose log cannot be read, so that an outage is not taken for silence.
+    async fn last_writes(&mut self, ranks: &[RankId]) -> BTreeMap<RankId, LastWrite>;
 
     /// Replaces the status, unless someone else has done so since it was read.
     async fn store(&mut self, status: RunStatus) -> Result<(), Error>;
     /// Creates what the attempt's ranks share and then these ranks. It stops early if `cancel` is cancelled.
     async fn create(
         &mut self,
-        ranks: &[usize],
+        ranks: &[RankId],
         cancel: &CancellationToken,
         observer: &dyn Observer,
     ) -> Result<(), Error>;

@@ -150,6 +150,7 @@ impl JobPlan {
             role: "worker".to_owned(),
             index: index as u32,
             helper: index >= workers,
+            restarts: 0,
             node: None,
             shape: 0,
         };
@@ -157,9 +158,12 @@ impl JobPlan {
             framework: Framework::None,
             spread: false,
             exclusive: false,
-            restarts: 0,
+            restarts: podwright_spec::Restarts::Total(0),
             timeout_seconds: None,
             start_timeout_seconds: Some(900),
+            stop_grace_seconds: podwright_spec::DEFAULT_STOP_GRACE_SECONDS,
+            stall_timeout_seconds: None,
+            priority_class: None,
             gang: None,
         };
         let shape = Shape {

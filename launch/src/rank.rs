@@ -2,9 +2,6 @@
 
 use std::time::Duration;
 
-/// How long a rank has between SIGTERM and SIGKILL, unless its `pod` says otherwise.
-pub(crate) const GRACE_PERIOD: Duration = Duration::from_secs(5);
-
 /// Milliseconds since 1970.
 pub(crate) type Millis = u64;
 
@@ -12,6 +9,16 @@ pub(crate) type Millis = u64;
 pub struct RankId {
     pub attempt: u32,
     pub rank: usize,
+    /// How often this helper has restarted alone in this attempt. For any other rank, 0.
+    pub restart: u32,
+}
+
+/// When a rank last wrote to its log.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LastWrite {
+    Line(Millis),
+    /// Its log is empty: it has written nothing, or the log has just been rotated.
+    NoLine { started: Millis },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,7 +65,15 @@ pub enum Recovery {
 pub enum Fault {
     Exit,
     OutOfMemory,
+    /// It was evicted for passing its own limit on disk space.
+    StorageLimit,
+    /// No rank wrote a line for the `stallTimeout`.
+    Stalled,
     Evicted,
+    /// A scheduler or a queue gave its place to something else.
+    Preempted,
+    /// The node that it was scheduled to would not run it.
+    Rejected,
     Deleted,
     NodeLost,
     CannotStart,
@@ -66,6 +81,15 @@ pub enum Fault {
     Refused,
     StartTimeout,
     Timeout,
+}
+
+/// Whose doing a fault is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultKind {
+    Failure,
+    /// The cluster's.
+    Disruption,
+    Stall,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -77,6 +101,8 @@ pub struct RankStatus {
     pub node: Option<String>,
     pub exit_code: Option<i32>,
     pub(crate) ended_at: Option<Millis>,
+    /// For a rank that is disrupted or unreachable, the earliest moment at which that may have begun, if it is known.
+    pub(crate) disrupted_at: Option<Millis>,
     /// Whether any of its processes runs, or may still start.
     pub(crate) alive: bool,
     /// It wrote a log, although no exit code shows that it ran: its keeper was killed, or its machine rebooted.
@@ -85,6 +111,14 @@ pub struct RankStatus {
     pub(crate) stopping: Option<Duration>,
     /// When this supervisor first saw it in this state.
     pub(crate) since: Millis,
+    /// How long, before `since`, this supervisor saw it held up by blockers that are unlikely to clear.
+    pub(crate) blocked_for: Duration,
+}
+
+impl RankId {
+    pub fn new(attempt: u32, rank: usize) -> Self {
+        Self { attempt, rank, restart: 0 }
+    }
 }
 
 impl Blocker {
@@ -105,9 +139,23 @@ impl Blocker {
 }
 
 impl Fault {
+    pub fn kind(self) -> FaultKind {
+        match self {
+            Self::Evicted | Self::Preempted | Self::Rejected | Self::Deleted | Self::NodeLost => FaultKind::Disruption,
+            Self::Stalled => FaultKind::Stall,
+            Self::Exit
+            | Self::OutOfMemory
+            | Self::StorageLimit
+            | Self::CannotStart
+            | Self::Refused
+            | Self::StartTimeout
+            | Self::Timeout => FaultKind::Failure,
+        }
+    }
+
     /// Whether another attempt may end differently.
     pub(crate) fn is_worth_a_restart(self) -> bool {
-        matches!(self, Self::Exit | Self::OutOfMemory | Self::Evicted | Self::Deleted | Self::NodeLost)
+        !matches!(self, Self::CannotStart | Self::Refused | Self::StartTimeout | Self::Timeout)
     }
 }
 
@@ -120,10 +168,12 @@ impl RankStatus {
             node: None,
             exit_code: None,
             ended_at: None,
+            disrupted_at: None,
             alive: true,
             left_log: false,
             stopping: None,
             since: 0,
+            blocked_for: Duration::ZERO,
         }
     }
 

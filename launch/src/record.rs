@@ -7,7 +7,10 @@ use std::time::{Duration, SystemTime};
 
 use crate::names::{shorten, with_suffix};
 use crate::plan::{Gang, JobPlan};
-use crate::rank::{Fault, Millis, RankState, RankStatus};
+use crate::rank::{Fault, Millis, RankId, RankState, RankStatus};
+
+/// Avoiding every node that was ever blamed would, in a long run, avoid them all.
+const NODES_AVOIDED: usize = 3;
 
 pub fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
@@ -68,7 +71,15 @@ impl Run {
         with_suffix(&format!("{letter}{}", self.name), &format!("{}-a{attempt}-{}", shorten(part, 28), self.id))
     }
 
-    /// The name of a rank's pod or container.
+    /// The name of a rank's pod or container. A helper has a new one each time it restarts alone.
+    pub(crate) fn instance_name(&self, id: RankId) -> String {
+        match id.restart {
+            0 => self.rank_name(id.attempt, id.rank),
+            restart => self.object_name(id.attempt, &format!("{}-r{restart}", self.host_name(id.rank))),
+        }
+    }
+
+    /// The name of a rank's first pod or container in an attempt, and of its Service.
     pub(crate) fn rank_name(&self, attempt: u32, rank: usize) -> String {
         self.object_name(attempt, &self.host_name(rank))
     }
@@ -89,8 +100,12 @@ pub struct RunStatus {
     /// When a rank was first seen to run.
     pub started: Option<Millis>,
     pub finished: Option<Millis>,
-    /// One for each attempt that failed.
+    /// One for each attempt that ended badly.
     pub causes: Vec<Cause>,
+    /// How many of the earlier attempts were disrupted. The others failed.
+    pub(crate) disruptions: u32,
+    /// The helpers that have restarted alone in this attempt, by rank.
+    pub helper_restarts: BTreeMap<usize, HelperRestart>,
     /// What is known of this attempt's ranks, by rank.
     pub ranks: BTreeMap<usize, RankResult>,
 }
@@ -125,11 +140,24 @@ pub struct RankResult {
     pub succeeded: bool,
 }
 
-/// Why an attempt failed.
+/// A helper's latest restart.
+#[derive(Clone, Debug, PartialEq)]
+pub struct HelperRestart {
+    /// 1 for its first.
+    pub count: u32,
+    pub(crate) began: Millis,
+    /// Once this is set, a helper that does not exist was deleted.
+    pub(crate) is_created: bool,
+    pub cause: Cause,
+}
+
+/// Why an attempt, or a helper that restarted alone, ended badly.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Cause {
     pub attempt: u32,
     pub fault: Fault,
+    /// When the rank ended or the gang fell silent, if that is known.
+    pub(crate) at: Option<Millis>,
     pub rank: Option<usize>,
     pub node: Option<String>,
     pub exit_code: Option<i32>,
@@ -167,7 +195,14 @@ impl Cause {
             (Fault::Exit, Some(code)) => format!("exited with code {code}"),
             (Fault::Exit, None) => "failed".to_owned(),
             (Fault::OutOfMemory, _) => "ran out of memory".to_owned(),
+            (Fault::StorageLimit, _) => "passed its limit on disk space".to_owned(),
+            (Fault::Stalled, _) => format!(
+                "fell silent first, and no rank wrote a line for the stallTimeout of {}",
+                limit(gang.policy.stall_timeout_seconds)
+            ),
             (Fault::Evicted, _) => "was evicted".to_owned(),
+            (Fault::Preempted, _) => "was preempted".to_owned(),
+            (Fault::Rejected, _) => "was refused by its node".to_owned(),
             (Fault::Deleted, _) => "was deleted".to_owned(),
             (Fault::NodeLost, _) => "lost its node".to_owned(),
             (Fault::CannotStart, _) => "cannot start".to_owned(),
@@ -195,6 +230,8 @@ impl RunStatus {
             started: None,
             finished: None,
             causes: Vec::new(),
+            disruptions: 0,
+            helper_restarts: BTreeMap::new(),
             ranks: BTreeMap::new(),
         }
     }
@@ -205,6 +242,31 @@ impl RunStatus {
             _ if self.started.is_some() => RunState::Running,
             _ => RunState::Pending,
         }
+    }
+
+    /// The instance of this rank that counts now.
+    pub fn rank_id(&self, rank: usize) -> RankId {
+        let restart = self.helper_restarts.get(&rank).map_or(0, |restart| restart.count);
+        RankId { attempt: self.attempt, rank, restart }
+    }
+
+    /// False for a rank of another attempt, and for a helper that has been replaced.
+    pub fn is_current(&self, id: RankId) -> bool {
+        id == self.rank_id(id.rank)
+    }
+
+    /// The nodes that were blamed last, the latest first. New ranks prefer others.
+    pub(crate) fn nodes_to_avoid(&self) -> Vec<&str> {
+        let mut restarts: Vec<&HelperRestart> = self.helper_restarts.values().collect();
+        restarts.sort_by_key(|restart| restart.began);
+        let causes = self.causes.iter().chain(restarts.into_iter().map(|restart| &restart.cause));
+        let mut nodes = Vec::new();
+        for node in causes.rev().filter_map(|cause| cause.node.as_deref()) {
+            if nodes.len() < NODES_AVOIDED && !nodes.contains(&node) {
+                nodes.push(node);
+            }
+        }
+        nodes
     }
 
     /// Copies the nodes and exit codes of this attempt's ranks into the status.

@@ -1,6 +1,6 @@
 //! A checked workflow.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -8,6 +8,12 @@ use serde_json::Value;
 use crate::base::Base;
 use crate::problem::{Problem, Source, Span};
 use crate::template::Template;
+
+pub const DEFAULT_STOP_GRACE_SECONDS: u64 = 30;
+
+/// Every rank's pod has these unless a null removes them, since moving one rank would end the whole gang.
+pub const DEFAULT_ANNOTATIONS: [(&str, &str); 2] =
+    [("cluster-autoscaler.kubernetes.io/safe-to-evict", "false"), ("karpenter.sh/do-not-disrupt", "true")];
 
 /// An enum whose variants are written as words.
 macro_rules! words {
@@ -148,10 +154,22 @@ pub struct Policy {
     pub framework: Framework,
     pub spread: bool,
     pub exclusive: bool,
-    pub restarts: u32,
+    pub restarts: Restarts,
     pub timeout_seconds: Option<u64>,
     pub start_timeout_seconds: Option<u64>,
+    /// From SIGTERM to SIGKILL.
+    pub stop_grace_seconds: u64,
+    pub stall_timeout_seconds: Option<u64>,
+    pub priority_class: Option<String>,
     pub gang: Option<GangScheduling>,
+}
+
+/// How often the whole gang may start again.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Restarts {
+    /// Failures and disruptions count together.
+    Total(u32),
+    ByKind { failures: u32, disruptions: u32, fatal_exit_codes: BTreeSet<i32> },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -166,6 +184,8 @@ pub struct Rank {
     pub role: String,
     pub index: u32,
     pub helper: bool,
+    /// How often a helper may restart alone in one attempt.
+    pub restarts: u32,
     pub node: Option<String>,
     /// A position in the job's shapes.
     pub shape: usize,
@@ -197,6 +217,8 @@ pub struct Settings {
     pub env: BTreeMap<String, Template>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
+    /// Those of [`DEFAULT_ANNOTATIONS`] that the pod does without.
+    pub removed_annotations: BTreeSet<String>,
     pub node_selector: BTreeMap<String, String>,
     pub resources: BTreeMap<String, String>,
     pub tolerations: Vec<Value>,

@@ -25,6 +25,7 @@ enum Kind {
     Fragments,
     Object(Table),
     TextOrObject(Table),
+    CountOrObject(Table),
     Objects(Table),
     Named(Table),
 }
@@ -111,13 +112,22 @@ pub(crate) const JOB: Table = &[&[
     key("framework", Word(Framework::WORDS), "The framework whose settings each rank gets."),
     key("spread", Flag, "No two ranks on one node."),
     key("exclusive", Flag, "No rank shares a node with any other Podwright rank in the namespace."),
-    key("restarts", Count, "How often the whole gang restarts after a failure. The default is 0."),
+    key("restarts", CountOrObject(RESTARTS), "How often the whole gang restarts: in all, or by kind. The default is 0."),
+    key("stopGrace", Text, "The time from SIGTERM to SIGKILL. The default is 30s."),
+    key("stallTimeout", Text, "No line from any rank for this long is a failure. The default is none."),
+    key("priorityClass", Text, "The PriorityClass of the ranks' pods."),
     key("timeout", Text, "The longest the run may take from its first rank's start, as 12h."),
     key("startTimeout", Text, "The longest ranks may wait to start. The default is 30m, or none with `gang`."),
     key("cache", Flag, "False launches again even after a success."),
     key("gang", Object(GANG), "A gang scheduler that places all ranks or none."),
     key("defaults", Object(DEFAULTS), "Settings for every role."),
     required("roles", Objects(ROLE), "Groups of ranks, numbered in this order."),
+]];
+
+pub(crate) const RESTARTS: Table = &[&[
+    key("failures", Count, "Restarts after a rank crashes, or the gang stalls. The default is 0."),
+    key("disruptions", Count, "Restarts after a preemption, an eviction or a lost node. The default is 10."),
+    key("fatalExitCodes", Texts, "Exit codes after which nothing restarts."),
 ]];
 
 pub(crate) const GANG: Table = &[&[
@@ -170,6 +180,7 @@ pub(crate) const DEFAULTS: Table = &[GROUP, SETTINGS];
 pub(crate) const ROLE: Table = &[
     &[
         required("name", Text, "The role's name."),
+        key("restarts", Count, "How often each rank of a helper role restarts alone. The default is 0."),
         key("nodes", Texts, "One node for each replica."),
         key("overrides", Objects(OVERRIDE), "Settings for single ranks of this role. Later ones win."),
     ],
@@ -214,6 +225,13 @@ fn property(key: &Key) -> Value {
         TextOrObject(table) => {
             let mut schema = object(table);
             schema["type"] = json!(["string", "number", "boolean", "object", "null"]);
+            schema
+        }
+        CountOrObject(table) => {
+            let mut schema = object(table);
+            schema["type"] = json!(["integer", "string", "object", "null"]);
+            schema["minimum"] = json!(0);
+            schema["pattern"] = json!("\\$\\{\\{");
             schema
         }
         Objects(table) => json!({"type": ["array", "null"], "items": object(table)}),

@@ -68,6 +68,11 @@ pub(crate) fn count(text: &str) -> Result<u32, Fault> {
     text.trim().parse().map_err(|_| Fault::not(text, "a whole number", "write digits only, such as 4"))
 }
 
+pub(crate) fn exit_code(text: &str) -> Result<i32, Fault> {
+    let code = text.trim().parse().ok().filter(|code| (1..=255).contains(code));
+    code.ok_or_else(|| Fault::not(text, "the exit code of a failure", "write a number from 1 to 255"))
+}
+
 pub(crate) fn boolean(text: &str) -> Result<bool, Fault> {
     text.to_lowercase().parse().map_err(|_| Fault::not(text, "true or false", "write true or false"))
 }

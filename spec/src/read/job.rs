@@ -5,14 +5,15 @@ use std::collections::{HashMap, HashSet};
 use super::Scope;
 use super::reader::{Reader, word};
 use super::role::{Role, RoleSettings};
-use crate::model::{Framework, GangScheduling, Job, Policy, Scheduler};
+use crate::model::{DEFAULT_STOP_GRACE_SECONDS, Framework, GangScheduling, Job, Policy, Restarts, Scheduler};
 use crate::schema;
 use crate::suggestions::suggest;
 use crate::values::{self, Fault};
-use crate::yaml::{Entry, Node};
+use crate::yaml::{Entry, Node, Value};
 
 /// A rank that never starts would otherwise hold its peers' GPUs for ever. A gang scheduler holds none while it queues.
 const DEFAULT_START_TIMEOUT_SECONDS: u64 = 30 * 60;
+const DEFAULT_DISRUPTIONS: u32 = 10;
 const MOST_PROCESSES: u32 = 4096;
 
 pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
@@ -27,9 +28,12 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
             .unwrap_or(Framework::None),
         spread: reader.value(fields.get("spread"), values::boolean).unwrap_or(false),
         exclusive: reader.value(fields.get("exclusive"), values::boolean).unwrap_or(false),
-        restarts: reader.value(fields.get("restarts"), values::count).unwrap_or(0),
+        restarts: restarts(reader, fields.get("restarts")),
         timeout_seconds: reader.value(fields.get("timeout"), values::seconds),
         start_timeout_seconds: reader.value(fields.get("startTimeout"), values::seconds).or(default_start_timeout),
+        stop_grace_seconds: reader.value(fields.get("stopGrace"), values::seconds).unwrap_or(DEFAULT_STOP_GRACE_SECONDS),
+        stall_timeout_seconds: reader.value(fields.get("stallTimeout"), values::seconds),
+        priority_class: reader.value(fields.get("priorityClass"), values::object_name),
         gang,
     };
     let needs = reader.values(fields.get("needs"), |name| {
@@ -73,6 +77,18 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
         check_tensorflow_roles(reader, &roles);
     }
     job
+}
+
+fn restarts(reader: &mut Reader, node: Option<&Node>) -> Restarts {
+    let Some(map) = node.filter(|node| matches!(node.value, Value::Map(_))) else {
+        return Restarts::Total(reader.value(node, values::count).unwrap_or(0));
+    };
+    let fields = reader.fields(map, schema::RESTARTS, "`restarts`");
+    Restarts::ByKind {
+        failures: reader.value(fields.get("failures"), values::count).unwrap_or(0),
+        disruptions: reader.value(fields.get("disruptions"), values::count).unwrap_or(DEFAULT_DISRUPTIONS),
+        fatal_exit_codes: reader.values(fields.get("fatalExitCodes"), values::exit_code).into_iter().collect(),
+    }
 }
 
 fn gang(reader: &mut Reader, node: &Node) -> Option<GangScheduling> {

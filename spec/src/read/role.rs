@@ -52,6 +52,7 @@ pub(super) struct Role {
     pub span: Span,
     pub helper: bool,
     pub replicas: u32,
+    restarts: u32,
     patch: Patch,
     nodes: Vec<String>,
     overrides: Vec<Override>,
@@ -82,6 +83,12 @@ impl Role {
                 reader.fault(entry.key_span, "a role has `node` or `nodes`, not both", "keep one of them");
             }
         }
+        let helper = own.helper.or(defaults.helper).unwrap_or(false);
+        let restarts = reader.value(fields.get("restarts"), values::count).unwrap_or(0);
+        if let Some(entry) = fields.entry("restarts").filter(|_| restarts > 0 && !helper) {
+            let hint = "set `restarts` on the job, which restarts the whole gang; or add `helper: true`";
+            reader.fault(entry.key_span, "only a helper can restart alone", hint);
+        }
         let items = reader.items(fields.get("overrides"));
         if let Some(extra) = items.get(limits::OVERRIDES_IN_ROLE) {
             let message = format!("the role passes the limit of {} overrides", limits::OVERRIDES_IN_ROLE);
@@ -110,7 +117,8 @@ impl Role {
             overrides,
             name: name?,
             span: fields.get("name")?.span,
-            helper: own.helper.or(defaults.helper).unwrap_or(false),
+            helper,
+            restarts,
             patch: own.patch,
             replicas,
             nodes,
@@ -143,7 +151,7 @@ impl Role {
                 }
             };
             let node = self.node(index, &overrides, defaults);
-            job.ranks.push(Rank { role: self.name.clone(), index: index as u32, helper: self.helper, node, shape });
+            job.ranks.push(Rank { role: self.name.clone(), index: index as u32, helper: self.helper, restarts: self.restarts, node, shape });
         }
         Some(())
     }

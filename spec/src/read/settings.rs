@@ -7,7 +7,7 @@ use serde_json::Value as Json;
 use super::reader::{Fields, Reader, any_text, some_text, word};
 use super::{Scope, base};
 use crate::base::Base;
-use crate::model::{Entrypoint, Settings};
+use crate::model::{DEFAULT_ANNOTATIONS, Entrypoint, Settings};
 use crate::suggestions::suggest;
 use crate::template::Template;
 use crate::values::{self, Fault};
@@ -131,6 +131,13 @@ impl Patch {
         merge(&mut settings.env, &self.env);
         merge(&mut settings.labels, &self.labels);
         merge(&mut settings.annotations, &self.annotations);
+        for (key, value) in &self.annotations {
+            if value.is_some() {
+                settings.removed_annotations.remove(key);
+            } else if DEFAULT_ANNOTATIONS.iter().any(|(name, _)| name == key) {
+                settings.removed_annotations.insert(key.clone());
+            }
+        }
         merge(&mut settings.node_selector, &self.node_selector);
         merge(&mut settings.resources, &self.resources);
         settings.tolerations.extend_from_slice(&self.tolerations);

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 
 use podwright_engine::{Digest, Hasher, Key};
 use podwright_launch::{Gang, JobPlan, NeededRuns, Payload};
-use podwright_spec::{GangScheduling, Policy, Rank, Settings, Template, TemplatePart, Variable};
+use podwright_spec::{DEFAULT_STOP_GRACE_SECONDS, GangScheduling, Policy, Rank, Restarts, Settings, Template, TemplatePart, Variable};
 use serde_json::{Value, json};
 
 struct Part {
@@ -87,24 +87,44 @@ fn gang_parts(gang: &Gang) -> Vec<Part> {
     ]
 }
 
-fn rank_json(Rank { role, index, helper, node, shape }: &Rank) -> Value {
-    json!({"helper": helper, "index": index, "node": node, "role": role, "shape": shape})
+fn rank_json(Rank { role, index, helper, restarts, node, shape }: &Rank) -> Value {
+    let mut rank = json!({"helper": helper, "index": index, "node": node, "role": role, "shape": shape});
+    if *restarts > 0 {
+        rank["restarts"] = json!(restarts);
+    }
+    rank
 }
 
 fn policy_parts(policy: &Policy) -> Vec<Part> {
-    let Policy { framework, spread, exclusive, restarts, timeout_seconds, start_timeout_seconds, gang } = policy;
+    let Policy { framework, spread, exclusive, restarts, timeout_seconds, start_timeout_seconds, stop_grace_seconds, stall_timeout_seconds, priority_class, gang } = policy;
+    let restarts = match restarts {
+        Restarts::Total(count) => json!(count),
+        Restarts::ByKind { failures, disruptions, fatal_exit_codes } => {
+            json!({"disruptions": disruptions, "failures": failures, "fatalExitCodes": fatal_exit_codes})
+        }
+    };
     let gang = gang.as_ref().map(|GangScheduling { scheduler, queue, scheduler_name }| {
         json!({"queue": queue, "scheduler": scheduler.to_string(), "schedulerName": scheduler_name})
     });
-    vec![
+    let mut parts = vec![
         part("exclusive", json!(exclusive)),
         part("framework", json!(framework.to_string())),
         part("gang", json!(gang)),
-        part("restarts", json!(restarts)),
+        part("restarts", restarts),
         part("spread", json!(spread)),
         part("startTimeoutSeconds", json!(start_timeout_seconds)),
         part("timeoutSeconds", json!(timeout_seconds)),
-    ]
+    ];
+    if *stop_grace_seconds != DEFAULT_STOP_GRACE_SECONDS {
+        parts.push(part("stopGrace", json!(stop_grace_seconds)));
+    }
+    if let Some(seconds) = stall_timeout_seconds {
+        parts.push(part("stallTimeout", json!(seconds)));
+    }
+    if let Some(name) = priority_class {
+        parts.push(part("priorityClass", json!(name)));
+    }
+    parts
 }
 
 fn payload_parts(payload: &Payload) -> Vec<Part> {
@@ -125,6 +145,8 @@ fn settings_parts(settings: &Settings) -> Vec<Part> {
         env,
         labels,
         annotations,
+        // Release 0.1.0 took such a null too, and its runs keep their names. It cannot change a result.
+        removed_annotations: _,
         node_selector,
         resources,
         tolerations,
@@ -200,6 +222,33 @@ mod tests {
     }
 
     #[test]
+    fn each_new_policy_gives_another_key() {
+        let by_kind = |failures, disruptions, codes: &[i32]| Restarts::ByKind {
+            failures,
+            disruptions,
+            fatal_exit_codes: codes.iter().copied().collect(),
+        };
+        let changes: [&dyn Fn(&mut Gang); 9] = [
+            &|_| {},
+            &|gang| gang.policy.restarts = by_kind(0, 0, &[]),
+            &|gang| gang.policy.restarts = by_kind(1, 0, &[]),
+            &|gang| gang.policy.restarts = by_kind(0, 1, &[]),
+            &|gang| gang.policy.restarts = by_kind(0, 0, &[2]),
+            &|gang| gang.policy.stop_grace_seconds = 5,
+            &|gang| gang.policy.stall_timeout_seconds = Some(5),
+            &|gang| gang.policy.priority_class = Some("low".to_owned()),
+            &|gang| gang.ranks[0].restarts = 1,
+        ];
+        let mut keys = std::collections::BTreeSet::new();
+        for change in changes {
+            let mut gang = released_gang();
+            change(&mut gang);
+            keys.insert(preview_key(&gang, "{}"));
+        }
+        assert_eq!(keys.len(), changes.len());
+    }
+
+    #[test]
     fn a_fingerprint_follows_the_sources_and_settings_and_not_the_image() {
         let with_image = |name: &str| {
             let mut gang = released_gang();
@@ -212,7 +261,7 @@ mod tests {
         assert_ne!(fingerprint(&with_image("app@sha256:01"), &[Digest::of("edited")]), original);
 
         let mut with_more_restarts = with_image("app@sha256:01");
-        with_more_restarts.policy.restarts += 1;
+        with_more_restarts.policy.restarts = Restarts::Total(7);
         assert_ne!(fingerprint(&with_more_restarts, &sources), original);
     }
 }

@@ -21,7 +21,7 @@ use crate::backend::RunHandle;
 use crate::error::Error;
 use crate::observer::Observer;
 use crate::plan::SupervisorImage;
-use crate::rank::{Blocker, Fault, Millis, RankId, RankState, RankStatus};
+use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::{RunRecord, RunStatus};
 
 const CALLS_AT_ONCE: usize = 32;
@@ -234,6 +234,16 @@ impl RunHandle for ClusterRun {
         Ok(())
     }
 
+    async fn last_writes(&mut self, ranks: &[RankId]) -> BTreeMap<RankId, LastWrite> {
+        let mut writes = BTreeMap::new();
+        for &id in ranks {
+            if let Some(at) = logs::last_written(&self.cluster, &self.record.run.instance_name(id)).await {
+                writes.insert(id, LastWrite::Line(at));
+            }
+        }
+        writes
+    }
+
     async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
         let api = self.cluster.api::<ConfigMap>();
         let version = self.record_object.metadata.resource_version.as_deref();
@@ -249,7 +259,7 @@ impl RunHandle for ClusterRun {
         }
     }
 
-    async fn create(&mut self, ranks: &[usize], cancel: &CancellationToken, _: &dyn Observer) -> Result<(), Error> {
+    async fn create(&mut self, ranks: &[RankId], cancel: &CancellationToken, _: &dyn Observer) -> Result<(), Error> {
         let this = &*self;
         let objects = AttemptObjects::new(&self.record.run, self.record.status.attempt)?;
         let shared = stream::iter(objects.shared()).boxed();
@@ -258,7 +268,7 @@ impl RunHandle for ClusterRun {
 
         // After a refusal no more are begun, but those under way are awaited, so that none appears unseen later.
         let give_up = &cancel.child_token();
-        let pods = stream::iter(objects.pods(ranks.to_vec())).boxed();
+        let pods = stream::iter(objects.pods(ranks.iter().map(|id| id.rank).collect())).boxed();
         let calls = pods
             .take_while(|_| std::future::ready(!give_up.is_cancelled()))
             .map(async |object| this.create_pod(object).await.inspect_err(|_| give_up.cancel()));

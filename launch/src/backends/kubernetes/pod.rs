@@ -7,7 +7,6 @@ use super::gang_scheduler;
 use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, SHARED};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::plan::Shape;
-use crate::rank::GRACE_PERIOD;
 use crate::record::Run;
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
@@ -39,7 +38,7 @@ pub(super) fn pod(run: &Run, attempt: u32, number: usize, process: Process) -> V
         "hostname": run.host_name(number),
         "subdomain": run.object_name(attempt, HEADLESS),
         "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": GRACE_PERIOD.as_secs(),
+        "terminationGracePeriodSeconds": gang.policy.stop_grace_seconds,
         "activeDeadlineSeconds": gang.policy.timeout_seconds,
         "serviceAccountName": gang.service_account,
         "imagePullSecrets": pull_secrets(run),

@@ -9,7 +9,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 
 use super::objects::MAIN_CONTAINER;
 use super::server_messages::{scheduling_blocker, shorten_scheduling_message};
-use crate::rank::{Blocker, Fault, GRACE_PERIOD, Millis, RankId, RankState, RankStatus};
+use crate::rank::{Blocker, Fault, Millis, RankId, RankState, RankStatus};
 
 /// Setting this deadline stops a pod and keeps its log, which deleting it would not.
 pub(super) const STOP_DEADLINE: i64 = 1;
@@ -48,6 +48,7 @@ pub(super) fn read(pod: Pod) -> Option<RankPod> {
     let id = RankId {
         attempt: labels.get("podwright.io/attempt")?.parse().ok()?,
         rank: labels.get("podwright.io/rank")?.parse().ok()?,
+        restart: labels.get("podwright.io/restart").map_or(Some(0), |count| count.parse().ok())?,
     };
     let pod = PodParts { metadata: pod.metadata, spec: pod.spec?, status: pod.status.unwrap_or_default() };
     let (state, detail) = pod.state_and_detail();
@@ -106,7 +107,7 @@ impl PodParts {
 
     fn grace_period(&self) -> Duration {
         let seconds = self.spec.termination_grace_period_seconds;
-        seconds.map_or(GRACE_PERIOD, |seconds| Duration::from_secs(seconds.unsigned_abs()))
+        Duration::from_secs(seconds.map_or(podwright_spec::DEFAULT_STOP_GRACE_SECONDS, i64::unsigned_abs))
     }
 
     /// When a node goes silent its pods are marked not ready, while all that the node itself said stays as it was.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use podwright_engine::{Outcome, Report};
-use podwright_launch::{Backend, Cause, Fault, Manifests, RunRecord, RunState};
+use podwright_launch::{Backend, Cause, Fault, FaultKind, Manifests, RunRecord, RunState};
 use podwright_spec::{Job, Rank};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -67,6 +67,8 @@ pub(crate) struct JobSummary {
     pub git: Option<GitSummary>,
     /// Why the run failed.
     pub cause: Option<CauseSummary>,
+    /// One for each attempt that ended badly.
+    pub causes: Vec<CauseSummary>,
     pub ranks: Vec<RankSummary>,
 }
 
@@ -79,6 +81,12 @@ pub(crate) struct RankSummary {
     pub image: Option<String>,
     pub node: Option<String>,
     pub exit_code: Option<i32>,
+    /// Of a helper that has restarted alone in this attempt.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub restarts: Option<u32>,
+    /// From `status`, for a rank that is running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub silent_seconds: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -91,7 +99,10 @@ pub(crate) struct GitSummary {
 #[serde(rename_all = "camelCase")]
 pub(crate) struct CauseSummary {
     attempt: u32,
+    kind: &'static str,
     fault: &'static str,
+    /// Like `fault`, but it tells the kinds of eviction apart.
+    reason: &'static str,
     rank: Option<usize>,
     node: Option<String>,
     exit_code: Option<i32>,
@@ -112,21 +123,34 @@ fn as_word<S: Serializer>(state: &RunState, serializer: S) -> Result<S::Ok, S::E
     serializer.collect_str(state)
 }
 
+fn fault_word(fault: Fault) -> &'static str {
+    match fault {
+        Fault::Exit => "exit",
+        Fault::OutOfMemory => "outOfMemory",
+        Fault::StorageLimit => "storageLimit",
+        Fault::Stalled => "stalled",
+        Fault::Evicted => "evicted",
+        Fault::Preempted => "preempted",
+        Fault::Rejected => "rejected",
+        Fault::Deleted => "deleted",
+        Fault::NodeLost => "nodeLost",
+        Fault::CannotStart => "cannotStart",
+        Fault::Refused => "refused",
+        Fault::StartTimeout => "startTimeout",
+        Fault::Timeout => "timeout",
+    }
+}
+
 impl From<&Cause> for CauseSummary {
     fn from(cause: &Cause) -> Self {
-        let Cause { attempt, fault, rank, node, exit_code, detail, last_lines } = cause.clone();
-        let fault = match fault {
-            Fault::Exit => "exit",
-            Fault::OutOfMemory => "outOfMemory",
-            Fault::Evicted => "evicted",
-            Fault::Deleted => "deleted",
-            Fault::NodeLost => "nodeLost",
-            Fault::CannotStart => "cannotStart",
-            Fault::Refused => "refused",
-            Fault::StartTimeout => "startTimeout",
-            Fault::Timeout => "timeout",
+        let Cause { attempt, fault, rank, node, exit_code, detail, last_lines, .. } = cause.clone();
+        let kind = match fault.kind() {
+            FaultKind::Failure => "failure",
+            FaultKind::Disruption => "disruption",
+            FaultKind::Stall => "stall",
         };
-        Self { attempt, fault, rank, node, exit_code, detail, last_lines }
+        let reason = fault_word(fault);
+        Self { attempt, kind, fault: fault_word(fault.broadly()), reason, rank, node, exit_code, detail, last_lines }
     }
 }
 
@@ -160,6 +184,8 @@ fn ranks(ranks: &[Rank], image: impl Fn(usize) -> Option<String>) -> Vec<RankSum
         image: image(rank.shape),
         node: None,
         exit_code: None,
+        restarts: None,
+        silent_seconds: None,
     };
     ranks.iter().enumerate().map(summary).collect()
 }
@@ -173,6 +199,7 @@ impl JobSummary {
     pub(crate) fn of_run(RunRecord { run, status }: &RunRecord, backend: &dyn Backend) -> Self {
         let mut ranks = ranks(&run.gang().ranks, |shape| run.gang().shapes[shape].payload.image().map(str::to_owned));
         for rank in &mut ranks {
+            rank.restarts = status.helper_restarts.get(&rank.rank).map(|restart| restart.count);
             if let Some(result) = status.ranks.get(&rank.rank) {
                 rank.node = result.node.clone();
                 rank.exit_code = result.exit_code;
@@ -185,6 +212,7 @@ impl JobSummary {
             output: backend.output_folder(run),
             git: run.git.clone().map(|git| GitSummary { commit: git.commit, dirty: git.dirty }),
             cause: status.causes.last().filter(|_| status.state() == RunState::Failed).map(CauseSummary::from),
+            causes: status.causes.iter().map(CauseSummary::from).collect(),
             ranks,
         }
     }

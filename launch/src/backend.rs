@@ -124,6 +124,11 @@ pub trait Backend: Send + Sync {
 
     /// The end of a rank's log, if it can be read quickly.
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8>;
+
+    /// A copy of the log of a rank that is gone.
+    async fn saved_log(&self, _run: &Run, _id: RankId) -> Option<Vec<u8>> {
+        None
+    }
 }
 
 /// One run at its backend. What it reports may be out of date, except just after `refresh`. Every action is safe to
@@ -144,6 +149,10 @@ pub trait RunHandle: Send {
 
     /// Replaces the status, unless someone else has done so since it was read.
     async fn store(&mut self, status: RunStatus) -> Result<(), Error>;
+    /// Upkeep that changes things, and so is never done by one that only watches.
+    async fn reconcile(&mut self, _observer: &dyn Observer) -> Result<(), Error> {
+        Ok(())
+    }
     /// Creates what the attempt's ranks share and then these ranks. It stops early if `cancel` is cancelled.
     async fn create(
         &mut self,

@@ -36,7 +36,7 @@ pub use lookup::{Decision, LaunchReason, RunLookup, look_up};
 pub use observer::Observer;
 pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
-pub use record::{Cause, Git, Phase, Run, RunRecord, RunState, RunStatus, now};
+pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, now};
 pub use request::{NeededRuns, RunRequest};
 pub use retention::runs_still_needed;
 pub use stored::{decode_plan, encode_plan};

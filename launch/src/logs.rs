@@ -1,6 +1,6 @@
 //! Reads and follows the ranks' logs.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 
 use tokio::task::JoinSet;
@@ -11,9 +11,6 @@ use crate::error::Error;
 use crate::observer::{LineBuffer, Observer};
 use crate::rank::{RankId, RankState, RankStatus};
 use crate::record::{Run, RunRecord};
-
-const LAST_LINES: usize = 15;
-const LONGEST_LAST_LINE: usize = 300;
 
 #[derive(Clone, Debug, Default)]
 pub struct LogFilter {
@@ -41,7 +38,7 @@ async fn read_log(
     let result = backend.read_log(&run, id, &ended, &mut lines).await;
     lines.end_line().await;
     if let Err(error) = result {
-        observer.warn(format!("the log of {} may be incomplete: {error}", run.gang().label(id.rank)));
+        lines.warn(&format!("may be incomplete: {error}"));
     }
 }
 
@@ -55,17 +52,36 @@ pub async fn print_logs(
     let handle = backend.open(record).await?;
     let RunRecord { run, status } = handle.record().clone();
     let attempt = filter.attempt.unwrap_or(status.attempt);
-    let started: HashSet<RankId> = handle.ranks().iter().filter(|rank| rank.has_log()).map(|rank| rank.id).collect();
+    let started: BTreeSet<RankId> = handle.ranks().iter().filter(|rank| rank.has_log()).map(|rank| rank.id).collect();
     // Cancelled from the start, so that no log is followed.
     let ended = CancellationToken::new();
     ended.cancel();
     for rank in (0..run.gang().ranks.len()).filter(|rank| filter.includes(&run, *rank)) {
-        let id = RankId { attempt, rank };
-        if started.contains(&id) {
+        // A helper has a log for each of its restarts.
+        let first = RankId::new(attempt, rank);
+        let instances: Vec<RankId> = started.range(first..=RankId { restart: u32::MAX, ..first }).copied().collect();
+        for &id in &instances {
             read_log(Arc::clone(backend), Arc::clone(&run), id, ended.clone(), Arc::clone(observer)).await;
-        } else {
-            let label = run.gang().label(rank);
-            observer.warn(format!("{label} has no log of attempt {attempt}: it has not started, or was deleted"));
+        }
+        if !instances.is_empty() {
+            continue;
+        }
+        if let Some(saved) = backend.saved_log(&run, first).await {
+            let mut lines = LineBuffer::new(Arc::clone(observer), Arc::clone(&run), rank);
+            lines.push(&saved).await;
+            lines.end_line().await;
+            continue;
+        }
+        let label = run.gang().label(rank);
+        let cause = status.causes.iter().find(|cause| cause.attempt == attempt && cause.rank == Some(rank));
+        match cause.filter(|cause| !cause.last_lines.is_empty()) {
+            Some(cause) => {
+                observer.warn(format!("the log of {label} in attempt {attempt} is gone, apart from these lines"));
+                observer.output(&run, rank, format!("{}\n", cause.last_lines.join("\n")).into_bytes()).await;
+            }
+            None => {
+                observer.warn(format!("{label} has no log of attempt {attempt}: it has not started, or was deleted"))
+            }
         }
     }
     Ok(())
@@ -134,15 +150,4 @@ impl LogFollowers {
         }
         self.readers.join_all().await;
     }
-}
-
-/// The last lines of a log, as a terminal would have left them.
-pub(crate) fn last_lines(tail: &[u8]) -> Vec<String> {
-    let mut lines = Vec::new();
-    for line in String::from_utf8_lossy(tail).lines().filter(|line| !line.trim().is_empty()) {
-        // A progress bar redraws its line after each `\r`.
-        let last_draw = line.rsplit('\r').next().unwrap_or(line);
-        lines.push(last_draw.chars().filter(|c| *c == '\t' || !c.is_control()).take(LONGEST_LAST_LINE).collect());
-    }
-    lines.split_off(lines.len().saturating_sub(LAST_LINES))
 }

@@ -48,6 +48,10 @@ impl LineBuffer {
         }
     }
 
+    pub(crate) fn warn(&self, message: &str) {
+        self.observer.warn(format!("the log of {} {message}", self.run.gang().label(self.rank)));
+    }
+
     pub(crate) async fn end_line(&mut self) {
         if !self.partial.is_empty() {
             self.partial.push(b'\n');

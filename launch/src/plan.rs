@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use podwright_spec::{Backend as BackendKind, Framework, Policy, Rank, Settings};
+use podwright_spec::{Backend as BackendKind, Framework, Policy, Rank, Restarts, Settings};
 use serde_json::Value;
+
+use crate::rank::{Fault, FaultKind};
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobPlan {
@@ -137,6 +139,12 @@ impl Gang {
         self.ranks[rank].helper || (self.policy.framework == Framework::Mpi && rank > 0)
     }
 
+    /// Whether `fatalExitCodes` forbids a restart. What a disrupted rank exits with says nothing of its program.
+    pub fn is_fatal(&self, fault: Fault, exit_code: Option<i32>) -> bool {
+        let Restarts::ByKind { fatal_exit_codes, .. } = &self.policy.restarts else { return false };
+        fault.kind() == FaultKind::Failure && exit_code.is_some_and(|code| fatal_exit_codes.contains(&code))
+    }
+
     pub(crate) fn any_settings(&self, test: impl Fn(&Settings) -> bool) -> bool {
         self.shapes.iter().any(|shape| test(&shape.settings))
     }
@@ -158,7 +166,7 @@ impl JobPlan {
             framework: Framework::None,
             spread: false,
             exclusive: false,
-            restarts: podwright_spec::Restarts::Total(0),
+            restarts: Restarts::Total(0),
             timeout_seconds: None,
             start_timeout_seconds: Some(900),
             stop_grace_seconds: podwright_spec::DEFAULT_STOP_GRACE_SECONDS,

@@ -18,7 +18,9 @@ pub struct RankId {
 pub enum LastWrite {
     Line(Millis),
     /// Its log is empty: it has written nothing, or the log has just been rotated.
-    NoLine { started: Millis },
+    NoLine {
+        started: Millis,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +44,8 @@ pub enum Blocker {
     Starting,
     /// Its image is being downloaded.
     Pulling,
+    /// An init container runs, or its network cannot be set up yet.
+    Setup,
     /// A volume is slow to mount.
     VolumeMount,
     /// Pulling its image has failed, and is being retried.
@@ -124,9 +128,12 @@ impl RankId {
 impl Blocker {
     pub fn recovery(self) -> Recovery {
         match self {
-            Self::Scheduling | Self::Unschedulable | Self::Starting | Self::Pulling | Self::VolumeMount => {
-                Recovery::Likely
-            }
+            Self::Scheduling
+            | Self::Unschedulable
+            | Self::Starting
+            | Self::Pulling
+            | Self::Setup
+            | Self::VolumeMount => Recovery::Likely,
             Self::ImagePull | Self::Configuration => Recovery::Unlikely,
             Self::InvalidImage => Recovery::Impossible,
         }
@@ -153,6 +160,14 @@ impl Fault {
         }
     }
 
+    /// The fault as release 0.1.0 named it, which records and summaries still do.
+    pub fn broadly(self) -> Self {
+        match self {
+            Self::Preempted | Self::Rejected | Self::StorageLimit => Self::Evicted,
+            other => other,
+        }
+    }
+
     /// Whether another attempt may end differently.
     pub(crate) fn is_worth_a_restart(self) -> bool {
         !matches!(self, Self::CannotStart | Self::Refused | Self::StartTimeout | Self::Timeout)
@@ -175,6 +190,11 @@ impl RankStatus {
             since: 0,
             blocked_for: Duration::ZERO,
         }
+    }
+
+    /// Whether it waits for something that is unlikely to come.
+    pub(crate) fn is_blocked(&self) -> bool {
+        matches!(self.state, RankState::Pending(blocker) if blocker.recovery() == Recovery::Unlikely)
     }
 
     pub(crate) fn has_log(&self) -> bool {

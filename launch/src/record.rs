@@ -255,8 +255,19 @@ impl RunStatus {
         id == self.rank_id(id.rank)
     }
 
+    /// When the wait for this rank's start began.
+    pub(crate) fn began(&self, rank: usize) -> Millis {
+        self.helper_restarts.get(&rank).map_or(self.attempt_began, |restart| restart.began)
+    }
+
+    /// Whether the run got going before this rank was made. Its image and settings have then worked, so what holds the
+    /// rank up is worth waiting for.
+    pub fn is_restart(&self, rank: usize) -> bool {
+        self.started.is_some_and(|started| started < self.began(rank))
+    }
+
     /// The nodes that were blamed last, the latest first. New ranks prefer others.
-    pub(crate) fn nodes_to_avoid(&self) -> Vec<&str> {
+    pub fn nodes_to_avoid(&self) -> Vec<&str> {
         let mut restarts: Vec<&HelperRestart> = self.helper_restarts.values().collect();
         restarts.sort_by_key(|restart| restart.began);
         let causes = self.causes.iter().chain(restarts.into_iter().map(|restart| &restart.cause));
@@ -280,6 +291,10 @@ impl RunStatus {
                 result.succeeded = true;
             }
         }
+    }
+
+    pub(crate) fn has_succeeded(&self, rank: usize) -> bool {
+        self.ranks.get(&rank).is_some_and(|result| result.succeeded)
     }
 
     pub fn is_finished(&self) -> bool {

@@ -169,7 +169,11 @@ pub struct Policy {
 pub enum Restarts {
     /// Failures and disruptions count together.
     Total(u32),
-    ByKind { failures: u32, disruptions: u32, fatal_exit_codes: BTreeSet<i32> },
+    ByKind {
+        failures: u32,
+        disruptions: u32,
+        fatal_exit_codes: BTreeSet<i32>,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -112,7 +112,11 @@ pub(crate) const JOB: Table = &[&[
     key("framework", Word(Framework::WORDS), "The framework whose settings each rank gets."),
     key("spread", Flag, "No two ranks on one node."),
     key("exclusive", Flag, "No rank shares a node with any other Podwright rank in the namespace."),
-    key("restarts", CountOrObject(RESTARTS), "How often the whole gang restarts: in all, or by kind. The default is 0."),
+    key(
+        "restarts",
+        CountOrObject(RESTARTS),
+        "How often the whole gang restarts: in all, or by kind. The default is 0.",
+    ),
     key("stopGrace", Text, "The time from SIGTERM to SIGKILL. The default is 30s."),
     key("stallTimeout", Text, "No line from any rank for this long is a failure. The default is none."),
     key("priorityClass", Text, "The PriorityClass of the ranks' pods."),

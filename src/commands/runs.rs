@@ -1,11 +1,13 @@
 //! The commands about runs. They need only the backend: no workflow file and no cache.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, LaunchOptions, LogFilter, Observer, RunFilter, RunRecord, RunRequest, RunState, SuperviseOptions,
-    capabilities, launch_and_wait, look_up, print_logs, supervise,
+    Backend, LastWrite, LaunchOptions, LogFilter, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest,
+    RunState, SuperviseOptions, capabilities, launch_and_wait, look_up, now, print_logs, supervise,
 };
 use podwright_spec::{Backend as BackendKind, suggest};
 use podwright_stages::{Explain, failure_of};
@@ -84,14 +86,23 @@ pub(super) async fn list(invocation: &Invocation, summary: &mut Summary) -> Resu
 
 pub(super) async fn status(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, record) = find(invocation, name).await?;
-    let handle = backend.open(record).await.explained()?;
+    let mut handle = backend.open(record).await.explained()?;
     let mut record = handle.record().clone();
     let mut ranks = handle.ranks();
-    ranks.retain(|rank| rank.id.attempt == record.status.attempt);
+    ranks.retain(|rank| record.status.is_current(rank.id));
     record.status.note_results(&ranks);
+    let running: Vec<RankId> = ranks.iter().filter(|it| it.state == RankState::Running).map(|it| it.id).collect();
+    let mut silences = BTreeMap::new();
+    for (id, write) in handle.last_writes(&running).await {
+        let (LastWrite::Line(since) | LastWrite::NoLine { started: since }) = write;
+        silences.insert(id.rank, Duration::from_millis(now().saturating_sub(since)));
+    }
     summary.describe_run(&record, &*backend);
+    for rank in summary.jobs.values_mut().flat_map(|job| &mut job.ranks) {
+        rank.silent_seconds = silences.get(&rank.rank).map(Duration::as_secs);
+    }
     if !invocation.json {
-        invocation.terminal.print(&run_details(&record, &ranks, backend.output_folder(&record.run)));
+        invocation.terminal.print(&run_details(&record, &ranks, &silences, backend.output_folder(&record.run)));
     }
     Ok(())
 }

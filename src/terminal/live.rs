@@ -67,9 +67,9 @@ impl Live {
         // Ranks that do the same share a line.
         let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut is_settled = status.phase == Phase::Launched;
-        for rank in ranks.iter().filter(|rank| rank.id.attempt == status.attempt) {
+        for rank in ranks.iter().filter(|rank| status.is_current(rank.id)) {
             // First, where a cut line keeps it.
-            let limit = time_limit(rank).map_or_else(String::new, |limit| limit + " of ");
+            let limit = time_limit(status, rank).map_or_else(String::new, |limit| limit + " of ");
             groups.entry(limit + &activity(rank)).or_default().push(rank.id.rank);
             is_settled &= matches!(rank.state, RankState::Running | RankState::Succeeded);
         }

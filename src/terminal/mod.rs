@@ -226,25 +226,26 @@ impl Observer for Terminal {
         }
         let is_retried = |attempt: u32| attempt < status.attempt || status.phase == Phase::Restarting;
         for cause in status.causes.iter().filter(|cause| is_retried(cause.attempt)) {
-            let limit = u64::from(run.gang().policy.restarts) + 1;
-            let message = format!(
-                "job {}, attempt {} of {limit}: {}; restarting the gang",
-                run.plan.job,
-                cause.attempt,
-                cause.describe(run.gang())
-            );
+            let message = phrases::gang_restart(run, cause);
             if self.is_first_mention(message.clone()) {
                 self.warning(&message);
             }
         }
-        for rank in ranks.iter().filter(|rank| rank.id.attempt == status.attempt && status.phase == Phase::Launched) {
+        for (rank, restart) in &status.helper_restarts {
+            let what = phrases::helper_restart(run.gang(), *rank, restart);
+            let message = format!("job {}, attempt {}: {what}", run.plan.job, status.attempt);
+            if self.is_first_mention(message.clone()) {
+                self.warning(&message);
+            }
+        }
+        for rank in ranks.iter().filter(|rank| status.is_current(rank.id) && status.phase == Phase::Launched) {
             let what = phrases::activity(rank);
             let is_notable = match rank.state {
                 RankState::Pending(blocker) => !blocker.is_routine(),
                 state => state == RankState::Unreachable,
             };
             if is_notable && self.is_first_mention(format!("{} {} {what}", run.name, status.attempt)) {
-                let limit = phrases::time_limit(rank).map_or_else(String::new, |limit| format!(" ({limit})"));
+                let limit = phrases::time_limit(status, rank).map_or_else(String::new, |limit| format!(" ({limit})"));
                 self.plain_progress(&format!("{}/{} {what}{limit}", run.plan.job, run.gang().label(rank.id.rank)));
             }
         }

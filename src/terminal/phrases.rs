@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use podwright_launch::{Blocker, Fault, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery};
+use podwright_launch::{
+    Blocker, Cause, Fault, FaultKind, Gang, HelperRestart, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery, Run,
+    RunStatus,
+};
+use podwright_spec::Restarts;
 
 pub(crate) fn counted(count: usize, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
@@ -34,7 +38,23 @@ pub(super) fn activity(rank: &RankStatus) -> String {
 }
 
 /// How long a rank is waited for, where that is not long.
-pub(super) fn time_limit(rank: &RankStatus) -> Option<String> {
+pub(super) fn time_limit(run: &RunStatus, rank: &RankStatus) -> Option<String> {
     let RankState::Pending(blocker) = rank.state else { return None };
-    (blocker.recovery() == Recovery::Unlikely).then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
+    (blocker.recovery() == Recovery::Unlikely && !run.is_restart(rank.id.rank))
+        .then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
+}
+
+pub(super) fn gang_restart(run: &Run, cause: &Cause) -> String {
+    let (limit, budget) = match (&run.gang().policy.restarts, cause.fault.kind()) {
+        (Restarts::Total(restarts), _) => (format!(" of {}", u64::from(*restarts) + 1), ""),
+        (Restarts::ByKind { .. }, FaultKind::Disruption) => (String::new(), ", which uses one of `disruptions`"),
+        (Restarts::ByKind { .. }, _) => (String::new(), ", which uses one of `failures`"),
+    };
+    let what = cause.describe(run.gang());
+    format!("job {}, attempt {}{limit}: {what}; restarting the gang{budget}", run.plan.job, cause.attempt)
+}
+
+pub(super) fn helper_restart(gang: &Gang, rank: usize, restart: &HelperRestart) -> String {
+    let limit = gang.ranks.get(rank).map_or(0, |rank| rank.restarts);
+    format!("{}; restarting it alone ({} of {limit})", restart.cause.describe(gang), restart.count)
 }

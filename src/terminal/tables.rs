@@ -1,14 +1,14 @@
 //! The tables: of stages at the end of a command, and of runs.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use console::{Style, Term, measure_text_width};
 use podwright_engine::Outcome;
-use podwright_launch::{RankState, RankStatus, RunRecord, RunState, now};
+use podwright_launch::{Phase, RankState, RankStatus, RunRecord, RunState, now};
 
-use super::phrases::{activity, duration};
+use super::phrases::{activity, duration, helper_restart};
 use super::printable;
 use super::wrap::{width_of, wrap};
 use crate::summary::{StageSummary, Summary};
@@ -114,8 +114,14 @@ pub(crate) fn run_table(records: &[RunRecord]) -> String {
     columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>(), &Term::stdout())
 }
 
-/// `ranks` are those of the current attempt.
-pub(crate) fn run_details(record: &RunRecord, ranks: &[RankStatus], output: Option<String>) -> String {
+/// `ranks` are those of the current attempt. `silences` says, by rank, how long ago a running rank last wrote.
+pub(crate) fn run_details(
+    record: &RunRecord,
+    ranks: &[RankStatus],
+    silences: &BTreeMap<usize, Duration>,
+    output: Option<String>,
+) -> String {
+    const SILENT_COLUMN: usize = 4;
     let RunRecord { run, status } = record;
     let mut text = run_table(std::slice::from_ref(record)) + "\n";
     if let Some(git) = &run.git {
@@ -127,15 +133,21 @@ pub(crate) fn run_details(record: &RunRecord, ranks: &[RankStatus], output: Opti
     for cause in &status.causes {
         text += &format!("attempt {}: {}\n", cause.attempt, cause.describe(run.gang()));
     }
+    for (rank, restart) in &status.helper_restarts {
+        text += &format!("attempt {}: {}\n", status.attempt, helper_restart(run.gang(), *rank, restart));
+    }
     let by_number: HashMap<usize, &RankStatus> = ranks.iter().map(|rank| (rank.id.rank, rank)).collect();
     let blamed = status.causes.last().filter(|cause| cause.attempt == status.attempt).and_then(|cause| cause.rank);
-    let mut rows = vec![["RANK", "NAME", "NODE", "EXIT", "STATE"].map(str::to_owned).to_vec()];
+    let mut rows = vec![["RANK", "NAME", "NODE", "EXIT", "SILENT", "STATE"].map(str::to_owned).to_vec()];
     for number in 0..run.gang().ranks.len() {
         let result = status.ranks.get(&number).cloned().unwrap_or_default();
         let state = match by_number.get(&number) {
             _ if blamed == Some(number) => "failed".to_owned(),
             _ if result.succeeded => "succeeded".to_owned(),
             Some(rank) if !matches!(rank.state, RankState::Succeeded | RankState::Failed(_)) => activity(rank),
+            None if status.phase == Phase::Launched && status.helper_restarts.contains_key(&number) => {
+                "restarting".to_owned()
+            }
             _ => "stopped".to_owned(),
         };
         let exit_code = result.exit_code.map(|code| code.to_string()).unwrap_or_default();
@@ -144,8 +156,14 @@ pub(crate) fn run_details(record: &RunRecord, ranks: &[RankStatus], output: Opti
             run.gang().label(number),
             result.node.unwrap_or_default(),
             exit_code,
+            silences.get(&number).copied().map(duration).unwrap_or_default(),
             state,
         ]);
+    }
+    if silences.is_empty() {
+        for row in &mut rows {
+            row.remove(SILENT_COLUMN);
+        }
     }
     printable(&format!("{}\n\n{}", text.trim_end(), columns(&rows, &Term::stdout())))
 }

@@ -28,7 +28,11 @@ fn the_first_failure_stops_the_gang_and_is_named() {
 
 #[test]
 fn a_rank_that_ignores_sigterm_is_killed() {
-    let project = script_job("", 2, &format!("trap '' TERM; {BARRIER}; [ $PODWRIGHT_RANK = 0 ] && exit 1; sleep 600"));
+    let project = script_job(
+        "stopGrace: 1s,",
+        2,
+        &format!("trap '' TERM; {BARRIER}; [ $PODWRIGHT_RANK = 0 ] && exit 1; sleep 600"),
+    );
     assert_eq!(project.run("run --json").exits(1).summary().ranks("job", "exitCode"), [1, 137]);
 }
 

@@ -133,7 +133,7 @@ fn a_record_of_version_1_opens() {
         .says("rank 0 (worker-0) on n1 exited with code 7")
         .says("commit: abc (dirty)");
 
-    std::fs::write(folder.join("run.json"), r#"{"version": 2}"#).unwrap();
+    std::fs::write(folder.join("run.json"), r#"{"version": 3}"#).unwrap();
     project.run("status old-train-0123abcd-1").exits(1).says("upgrade Podwright");
 }
 

@@ -10,6 +10,8 @@ mod local_runs;
 mod objects;
 mod one_live_run;
 mod plans;
+mod restart_policy;
+mod stopping;
 mod unattended;
 
 use harness::Project;

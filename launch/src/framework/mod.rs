@@ -109,6 +109,9 @@ impl<'a> Processes<'a> {
         let settings = &gang.shape(number).settings;
         let value = |variable: &Variable| self.value(number, variable);
         let mut command = settings.command.as_ref().map(|words| words.iter().map(|word| word.fill(value)).collect());
+        if !self.addresses.is_one_host {
+            command = command.map(crate::shell::pass_on_sigterm);
+        }
         let mut variables = self.own_variables(number);
         match gang.policy.framework {
             Framework::Tensorflow => variables.extend(self.tensorflow_variables(number)),

@@ -1,10 +1,10 @@
 //! The stored form of a gang.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use podwright_spec::{
-    Backend as BackendKind, Framework, GangScheduling, Policy, Rank, Scheduler, Settings, Template, TemplatePart,
-    Variable,
+    Backend as BackendKind, DEFAULT_STOP_GRACE_SECONDS, Framework, GangScheduling, Policy, Rank, Restarts, Scheduler,
+    Settings, Template, TemplatePart, Variable,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -32,10 +32,24 @@ struct StoredPolicy {
     framework: String,
     spread: bool,
     exclusive: bool,
+    /// 0 beside `restarts_by_kind`.
     restarts: u32,
+    restarts_by_kind: Option<StoredRestarts>,
     timeout_seconds: Option<u64>,
     start_timeout_seconds: Option<u64>,
+    /// Absent at its default.
+    stop_grace_seconds: Option<u64>,
+    stall_timeout_seconds: Option<u64>,
+    priority_class: Option<String>,
     gang: Option<StoredGangScheduling>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredRestarts {
+    failures: u32,
+    disruptions: u32,
+    fatal_exit_codes: BTreeSet<i32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -51,6 +65,8 @@ struct StoredRank {
     role: String,
     index: u32,
     helper: bool,
+    #[serde(default)]
+    restarts: u32,
     node: Option<String>,
     shape: usize,
 }
@@ -92,6 +108,7 @@ struct StoredSettings {
     env: BTreeMap<String, StoredTemplate>,
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
+    removed_annotations: BTreeSet<String>,
     node_selector: BTreeMap<String, String>,
     resources: BTreeMap<String, String>,
     tolerations: Vec<Value>,
@@ -136,6 +153,7 @@ impl StoredGang {
             role: rank.role.clone(),
             index: rank.index,
             helper: rank.helper,
+            restarts: rank.restarts,
             node: rank.node.clone(),
             shape: rank.shape,
         };
@@ -152,16 +170,28 @@ impl StoredGang {
         }
     }
 
+    /// The lowest version whose readers know all that this gang uses.
+    pub(super) fn version(&self) -> u32 {
+        let policy = &self.policy;
+        let is_new = policy.restarts_by_kind.is_some()
+            || policy.stop_grace_seconds.is_some()
+            || policy.stall_timeout_seconds.is_some()
+            || policy.priority_class.is_some()
+            || self.ranks.iter().any(|rank| rank.restarts > 0)
+            || self.shapes.iter().any(StoredShape::needs_version_2);
+        if is_new { 2 } else { 1 }
+    }
+
     pub(super) fn into_gang(self) -> Result<Gang, String> {
         if self.ranks.is_empty() {
             return Err("it has no ranks".to_owned());
         }
         let mut ranks = Vec::new();
-        for StoredRank { role, index, helper, node, shape } in self.ranks {
+        for StoredRank { role, index, helper, restarts, node, shape } in self.ranks {
             if shape >= self.shapes.len() {
                 return Err(format!("a rank has shape {shape}, and there are only {}", self.shapes.len()));
             }
-            ranks.push(Rank { role, index, helper, node, shape });
+            ranks.push(Rank { role, index, helper, restarts, node, shape });
         }
         Ok(Gang {
             backend: BackendKind::from_word(&self.backend).ok_or_else(|| unknown("backend", &self.backend))?,
@@ -183,13 +213,24 @@ impl StoredPolicy {
             queue: gang.queue,
             scheduler_name: gang.scheduler_name,
         });
+        let (restarts, restarts_by_kind) = match policy.restarts.clone() {
+            Restarts::Total(count) => (count, None),
+            Restarts::ByKind { failures, disruptions, fatal_exit_codes } => {
+                (0, Some(StoredRestarts { failures, disruptions, fatal_exit_codes }))
+            }
+        };
         Self {
             framework: policy.framework.to_string(),
             spread: policy.spread,
             exclusive: policy.exclusive,
-            restarts: policy.restarts,
+            restarts,
+            restarts_by_kind,
             timeout_seconds: policy.timeout_seconds,
             start_timeout_seconds: policy.start_timeout_seconds,
+            stop_grace_seconds: Some(policy.stop_grace_seconds)
+                .filter(|seconds| *seconds != DEFAULT_STOP_GRACE_SECONDS),
+            stall_timeout_seconds: policy.stall_timeout_seconds,
+            priority_class: policy.priority_class.clone(),
             gang,
         }
     }
@@ -200,13 +241,22 @@ impl StoredPolicy {
             let scheduler = Scheduler::from_word(&scheduler).ok_or_else(|| unknown("scheduler", &scheduler))?;
             gang = Some(GangScheduling { scheduler, queue, scheduler_name });
         }
+        let restarts = match self.restarts_by_kind {
+            None => Restarts::Total(self.restarts),
+            Some(StoredRestarts { failures, disruptions, fatal_exit_codes }) => {
+                Restarts::ByKind { failures, disruptions, fatal_exit_codes }
+            }
+        };
         Ok(Policy {
             framework: Framework::from_word(&self.framework).ok_or_else(|| unknown("framework", &self.framework))?,
             spread: self.spread,
             exclusive: self.exclusive,
-            restarts: self.restarts,
+            restarts,
             timeout_seconds: self.timeout_seconds,
             start_timeout_seconds: self.start_timeout_seconds,
+            stop_grace_seconds: self.stop_grace_seconds.unwrap_or(DEFAULT_STOP_GRACE_SECONDS),
+            stall_timeout_seconds: self.stall_timeout_seconds,
+            priority_class: self.priority_class,
             gang,
         })
     }
@@ -220,6 +270,12 @@ impl StoredShape {
             architecture: shape.payload.architecture().map(str::to_owned),
             files: shape.payload.files().cloned().map(StoredFiles::new),
         }
+    }
+
+    fn needs_version_2(&self) -> bool {
+        self.settings.keeps_entrypoint
+            || !self.settings.removed_annotations.is_empty()
+            || self.files.as_ref().is_some_and(|files| !files.packages.is_empty())
     }
 
     fn into_shape(self) -> Result<Shape, String> {
@@ -264,6 +320,7 @@ impl StoredSettings {
             env: settings.env.into_iter().map(|(name, value)| (name, StoredTemplate::new(&value))).collect(),
             labels: settings.labels,
             annotations: settings.annotations,
+            removed_annotations: settings.removed_annotations,
             node_selector: settings.node_selector,
             resources: settings.resources,
             tolerations: settings.tolerations,
@@ -282,6 +339,7 @@ impl StoredSettings {
             env: self.env.into_iter().map(|(name, value)| (name, value.into_template())).collect(),
             labels: self.labels,
             annotations: self.annotations,
+            removed_annotations: self.removed_annotations,
             node_selector: self.node_selector,
             resources: self.resources,
             tolerations: self.tolerations,

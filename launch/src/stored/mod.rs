@@ -1,7 +1,8 @@
-//! The JSON of plans and run records, version 1. Only this module converts between it and the model.
+//! The JSON of plans and run records. Only this module converts between it and the model.
 //!
 //! Users keep records, and a supervisor's image may be of another release, so both older and newer releases must read
-//! what is written here. A new field is optional; any other change needs a new version.
+//! what is written here. A new field is optional. A record that an older release would misread without its new fields
+//! has a version that the older release refuses; any other keeps version 1.
 
 mod gang;
 mod status;
@@ -21,7 +22,7 @@ use crate::record::{Git, Run, RunStatus};
 
 pub(crate) use self::status::StoredFault;
 
-const VERSION: u32 = 1;
+const LATEST_VERSION: u32 = 2;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -73,11 +74,12 @@ impl StoredPlan {
             .supervisor_image
             .clone()
             .map(|image| StoredSupervisorImage { name: image.name, architecture: image.architecture });
+        let gang = StoredGang::new(&plan.gang);
         Self {
-            version: VERSION,
+            version: gang.version(),
             workflow: plan.workflow.clone(),
             job: plan.job.clone(),
-            gang: StoredGang::new(&plan.gang),
+            gang,
             needs: plan.needs.clone(),
             has_dependents: plan.has_dependents,
             cache: Some(plan.cache),
@@ -178,7 +180,7 @@ fn parse_versioned<T: DeserializeOwned>(subject: &str, bytes: &[u8]) -> Result<T
         version: u32,
     }
     let Versioned { version } = parse(subject, bytes)?;
-    if version > VERSION {
+    if version > LATEST_VERSION {
         return Err(Error::new(format!("{subject} has version {version}"), "upgrade Podwright to read it"));
     }
     parse(subject, bytes)
@@ -190,9 +192,13 @@ fn damaged(subject: &str, detail: &str) -> Error {
 
 #[cfg(test)]
 mod tests {
+    use podwright_spec::{DEFAULT_ANNOTATIONS, Restarts};
     use serde_json::Value;
 
     use super::*;
+    use crate::plan::{Files, Gang, Payload, SharedPackages};
+    use crate::rank::Fault;
+    use crate::record::{Cause, HelperRestart};
 
     const RELEASED: &str = include_str!("../../../tests/spine/record-v1.json");
     const NAME: &str = "old-train-0123abcd-1";
@@ -237,6 +243,57 @@ mod tests {
         plan.supervisor_image = Some(SupervisorImage { name: "own".to_owned(), architecture: Some("arm64".into()) });
         plan.gang.shapes[0].settings.keeps_entrypoint = true;
         assert_eq!(decode_plan(&encode_plan(&plan)).unwrap(), plan);
+    }
+
+    #[test]
+    fn only_what_the_first_release_would_misread_has_version_2() {
+        let version_after = |change: &dyn Fn(&mut Gang)| {
+            let mut plan = JobPlan::example(2, 1);
+            change(&mut plan.gang);
+            let bytes = encode_plan(&plan);
+            assert_eq!(decode_plan(&bytes).unwrap(), plan);
+            serde_json::from_slice::<Value>(&bytes).unwrap()["version"].clone()
+        };
+        let files = |packages: Vec<SharedPackages>| {
+            Payload::Files(Files { id: "all".into(), copied: "own".into(), packages, search_paths: BTreeMap::new() })
+        };
+        assert_eq!(version_after(&|gang| gang.policy.restarts = Restarts::Total(3)), 1);
+        assert_eq!(version_after(&|gang| gang.shapes[0].payload = files(Vec::new())), 1);
+
+        let packages = SharedPackages { id: "packages".into(), path: "site".into() };
+        let by_kind = Restarts::ByKind { failures: 1, disruptions: 2, fatal_exit_codes: [3].into() };
+        let changes: [&dyn Fn(&mut Gang); 8] = [
+            &|gang| gang.shapes[0].payload = files(vec![packages.clone()]),
+            &|gang| gang.shapes[0].settings.keeps_entrypoint = true,
+            &|gang| gang.shapes[0].settings.removed_annotations = [DEFAULT_ANNOTATIONS[0].0.to_owned()].into(),
+            &|gang| gang.policy.restarts = by_kind.clone(),
+            &|gang| gang.policy.stop_grace_seconds = 120,
+            &|gang| gang.policy.stall_timeout_seconds = Some(60),
+            &|gang| gang.policy.priority_class = Some("low".to_owned()),
+            &|gang| gang.ranks[2].restarts = 5,
+        ];
+        for (number, change) in changes.into_iter().enumerate() {
+            assert_eq!(version_after(change), 2, "change {number}");
+        }
+    }
+
+    #[test]
+    fn a_preemption_is_stored_under_a_word_that_the_first_release_knows() {
+        let cause = Cause {
+            attempt: 1,
+            fault: Fault::Preempted,
+            at: Some(7),
+            rank: Some(2),
+            node: None,
+            exit_code: None,
+            detail: String::new(),
+            last_lines: Vec::new(),
+        };
+        let mut status = RunStatus { causes: vec![cause.clone()], disruptions: 1, ..RunStatus::new(0) };
+        status.helper_restarts.insert(2, HelperRestart { count: 1, began: 9, is_created: true, cause });
+        let bytes = encode_status(&status);
+        assert_eq!(serde_json::from_slice::<Value>(&bytes).unwrap()["causes"][0]["fault"], "evicted");
+        assert_eq!(decode_status(NAME, &bytes).unwrap(), status);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::rank::Fault;
-use crate::record::{Cause, Phase, RankResult, RunState, RunStatus};
+use crate::record::{Cause, HelperRestart, Phase, RankResult, RunState, RunStatus};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -17,6 +17,10 @@ pub(super) struct StoredStatus {
     started: Option<u64>,
     finished: Option<u64>,
     causes: Vec<StoredCause>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    disruptions: Option<u32>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    helper_restarts: BTreeMap<usize, StoredHelperRestart>,
     ranks: BTreeMap<usize, StoredRankResult>,
 }
 
@@ -51,7 +55,11 @@ pub(crate) struct StoredFault(#[serde(with = "FaultWords")] pub Fault);
 enum FaultWords {
     Exit,
     OutOfMemory,
+    StorageLimit,
+    Stalled,
     Evicted,
+    Preempted,
+    Rejected,
     Deleted,
     NodeLost,
     CannotStart,
@@ -64,7 +72,13 @@ enum FaultWords {
 #[serde(rename_all = "camelCase")]
 struct StoredCause {
     attempt: u32,
+    /// In a record of version 1, a word that release 0.1.0 knows.
     fault: StoredFault,
+    /// A more exact word, where there is one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reason: Option<StoredFault>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    at: Option<u64>,
     rank: Option<usize>,
     node: Option<String>,
     exit_code: Option<i32>,
@@ -80,6 +94,27 @@ struct StoredRankResult {
     succeeded: bool,
 }
 
+#[derive(Serialize, Deserialize)]
+struct StoredHelperRestart {
+    count: u32,
+    began: u64,
+    created: bool,
+    cause: StoredCause,
+}
+
+impl StoredCause {
+    fn new(cause: Cause) -> Self {
+        let Cause { attempt, fault, at, rank, node, exit_code, detail, last_lines } = cause;
+        let reason = (fault != fault.broadly()).then_some(StoredFault(fault));
+        Self { attempt, fault: StoredFault(fault.broadly()), reason, at, rank, node, exit_code, detail, last_lines }
+    }
+
+    fn into_cause(self) -> Cause {
+        let Self { attempt, fault, reason, at, rank, node, exit_code, detail, last_lines } = self;
+        Cause { attempt, fault: reason.unwrap_or(fault).0, at, rank, node, exit_code, detail, last_lines }
+    }
+}
+
 impl StoredStatus {
     pub(super) fn new(status: &RunStatus) -> Self {
         let phase = match status.phase {
@@ -89,9 +124,10 @@ impl StoredStatus {
             Phase::Stopping(state) => StoredPhase::Stopping(Some(StoredState(state))),
             Phase::Finished(state) => StoredPhase::Finished(StoredState(state)),
         };
-        let mut causes = Vec::new();
-        for Cause { attempt, fault, rank, node, exit_code, detail, last_lines } in status.causes.clone() {
-            causes.push(StoredCause { attempt, fault: StoredFault(fault), rank, node, exit_code, detail, last_lines });
+        let mut helper_restarts = BTreeMap::new();
+        for (rank, HelperRestart { count, began, is_created, cause }) in status.helper_restarts.clone() {
+            let cause = StoredCause::new(cause);
+            helper_restarts.insert(rank, StoredHelperRestart { count, began, created: is_created, cause });
         }
         let mut ranks = BTreeMap::new();
         for (rank, RankResult { node, exit_code, succeeded }) in status.ranks.clone() {
@@ -104,7 +140,9 @@ impl StoredStatus {
             attempt_began: status.attempt_began,
             started: status.started,
             finished: status.finished,
-            causes,
+            causes: status.causes.iter().cloned().map(StoredCause::new).collect(),
+            disruptions: Some(status.disruptions).filter(|count| *count > 0),
+            helper_restarts,
             ranks,
         }
     }
@@ -117,9 +155,10 @@ impl StoredStatus {
             StoredPhase::Stopping(Some(StoredState(state))) => Phase::Stopping(state),
             StoredPhase::Finished(StoredState(state)) => Phase::Finished(state),
         };
-        let mut causes = Vec::new();
-        for StoredCause { attempt, fault, rank, node, exit_code, detail, last_lines } in self.causes {
-            causes.push(Cause { attempt, fault: fault.0, rank, node, exit_code, detail, last_lines });
+        let mut helper_restarts = BTreeMap::new();
+        for (rank, StoredHelperRestart { count, began, created, cause }) in self.helper_restarts {
+            helper_restarts
+                .insert(rank, HelperRestart { count, began, is_created: created, cause: cause.into_cause() });
         }
         let mut ranks = BTreeMap::new();
         for (rank, StoredRankResult { node, exit_code, succeeded }) in self.ranks {
@@ -132,7 +171,9 @@ impl StoredStatus {
             attempt_began: self.attempt_began,
             started: self.started,
             finished: self.finished,
-            causes,
+            causes: self.causes.into_iter().map(StoredCause::into_cause).collect(),
+            disruptions: self.disruptions.unwrap_or(0),
+            helper_restarts,
             ranks,
         }
     }

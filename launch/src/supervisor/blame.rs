@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use super::restarts::{has_own_restarts_left, may_restart_alone};
 use super::view::View;
 use crate::plan::Gang;
-use crate::rank::{Fault, RankState, RankStatus, Recovery};
+use crate::rank::{Fault, FaultKind, Millis, RankState, RankStatus, Recovery};
 use crate::record::{Cause, RunStatus};
 
 /// How long a blocker that is unlikely to clear, such as a failed pull or a missing Secret, is waited for.
@@ -27,6 +28,7 @@ fn gang_cause(run: &RunStatus, fault: Fault) -> Cause {
     Cause {
         attempt: run.attempt,
         fault,
+        at: None,
         rank: None,
         node: None,
         exit_code: None,
@@ -35,9 +37,10 @@ fn gang_cause(run: &RunStatus, fault: Fault) -> Cause {
     }
 }
 
-fn rank_cause(run: &RunStatus, fault: Fault, Suspect { rank, status }: Suspect) -> Cause {
+pub(super) fn rank_cause(run: &RunStatus, fault: Fault, Suspect { rank, status }: Suspect) -> Cause {
     let recorded_node = || run.ranks.get(&rank)?.node.clone();
     Cause {
+        at: status.and_then(|status| status.ended_at),
         rank: Some(rank),
         node: status.and_then(|status| status.node.clone()).or_else(recorded_node),
         exit_code: status.and_then(|status| status.exit_code),
@@ -51,9 +54,12 @@ pub(super) fn refused(run: &RunStatus, message: &str) -> Cause {
 }
 
 /// An API server can answer "try again" for ever, as it does while an admission webhook is down.
-pub(super) fn never_created(run: &RunStatus, rank: usize) -> Cause {
-    let cause = rank_cause(run, Fault::StartTimeout, Suspect { rank, status: None });
-    Cause { detail: "it could not be created".to_owned(), ..cause }
+pub(super) fn never_created(run: &RunStatus, rank: usize, error: Option<&str>) -> Cause {
+    let mut detail = "it could not be created".to_owned();
+    if let Some(error) = error {
+        detail += &format!(": {error:.2000}");
+    }
+    Cause { detail, ..rank_cause(run, Fault::StartTimeout, Suspect { rank, status: None }) }
 }
 
 fn fault_of(gang: &Gang, run: &RunStatus, suspect: Suspect, view: &View) -> Option<Fault> {
@@ -61,12 +67,15 @@ fn fault_of(gang: &Gang, run: &RunStatus, suspect: Suspect, view: &View) -> Opti
     match rank.state {
         RankState::Failed(fault) => Some(fault),
         RankState::Unreachable if view.is_node_lost(rank) => Some(Fault::NodeLost),
-        RankState::Pending(blocker) => match blocker.recovery() {
-            Recovery::Impossible => Some(Fault::CannotStart),
-            Recovery::Unlikely if view.has_lasted(rank.since, RECOVERY_TIMEOUT) => Some(Fault::CannotStart),
-            _ if view.is_past_limit(run.attempt_began, gang.policy.start_timeout_seconds) => Some(Fault::StartTimeout),
-            _ => None,
-        },
+        RankState::Pending(blocker) => {
+            let is_overdue = view.has_lasted(rank.since, RECOVERY_TIMEOUT.saturating_sub(rank.blocked_for));
+            let is_late = view.is_past_limit(run.began(suspect.rank), gang.policy.start_timeout_seconds);
+            match blocker.recovery() {
+                Recovery::Impossible => Some(Fault::CannotStart),
+                Recovery::Unlikely if is_overdue && !run.is_restart(suspect.rank) => Some(Fault::CannotStart),
+                _ => is_late.then_some(Fault::StartTimeout),
+            }
+        }
         _ => None,
     }
 }
@@ -81,14 +90,36 @@ fn blame_order(failed: &FailedRank, view: &View) -> impl Ord + use<> {
     (failed.fault == Fault::Exit, ended_at / clock_resolution, has_code_1, ended_at, failed.suspect.rank)
 }
 
+/// The disruption that came first, unless it surely began after a failure at this time.
+fn first_disruption<'a, 'b>(
+    ranks: &'b [FailedRank<'a>],
+    failed_at: Option<Millis>,
+    view: &View,
+) -> Option<&'b FailedRank<'a>> {
+    let began = |failed: &FailedRank| failed.suspect.status.and_then(|status| status.disrupted_at).unwrap_or(0);
+    let latest = failed_at.map_or(Millis::MAX, |at| at.saturating_add(view.lag.as_millis() as Millis));
+    let disruptions = ranks.iter().filter(|failed| failed.fault.kind() == FaultKind::Disruption);
+    // A rank that is simply gone says least about why.
+    let order = |failed: &&FailedRank| (failed.suspect.status.is_none(), began(failed));
+    disruptions.filter(|failed| began(failed) <= latest).min_by_key(order)
+}
+
+/// What ends the whole attempt. A helper that can restart alone does not.
 pub(super) fn find_cause(gang: &Gang, run: &RunStatus, suspects: &[Suspect], view: &View) -> Option<Cause> {
     let mut failed_ranks = Vec::new();
     for &suspect in suspects {
-        if let Some(fault) = fault_of(gang, run, suspect, view) {
+        if let Some(fault) = fault_of(gang, run, suspect, view)
+            && !may_restart_alone(gang, run, suspect.rank, fault, suspect.status.and_then(|status| status.exit_code))
+        {
             failed_ranks.push(FailedRank { suspect, fault });
         }
     }
-    let Some(first) = failed_ranks.iter().min_by_key(|failed| blame_order(failed, view)) else {
+    let failures = || failed_ranks.iter().filter(|failed| failed.fault.kind() == FaultKind::Failure);
+    let first_failed_at = failures().filter_map(|failed| failed.suspect.status?.ended_at).min();
+    if let Some(first) = first_disruption(&failed_ranks, first_failed_at, view) {
+        return Some(rank_cause(run, first.fault, first.suspect));
+    }
+    let Some(first) = failures().min_by_key(|failed| blame_order(failed, view)) else {
         let has_timed_out = view.is_past_limit(run.started?, gang.policy.timeout_seconds);
         return has_timed_out.then(|| gang_cause(run, Fault::Timeout));
     };
@@ -102,18 +133,44 @@ pub(super) fn find_cause(gang: &Gang, run: &RunStatus, suspects: &[Suspect], vie
             return None;
         }
     }
-    Some(rank_cause(run, first.fault, first.suspect))
+    let cause = rank_cause(run, first.fault, first.suspect);
+    Some(disruption_behind(gang, run, &cause, suspects.iter().filter_map(|it| it.status), view).unwrap_or(cause))
 }
 
-/// Peers notice a dead node long before Kubernetes does. If one turns up while the gang stops, it was the real cause.
-pub(super) fn lost_node_behind_exit(run: &RunStatus, ranks: &[Option<&RankStatus>], view: &View) -> Option<Cause> {
-    let blamed = run.causes.last()?;
-    if blamed.attempt != run.attempt || blamed.fault != Fault::Exit {
+/// A helper that has ended badly, and can restart alone.
+pub(super) fn find_helper_to_restart(gang: &Gang, run: &RunStatus, suspects: &[Suspect], view: &View) -> Option<Cause> {
+    for &suspect in suspects {
+        if let Some(fault) = fault_of(gang, run, suspect, view)
+            && may_restart_alone(gang, run, suspect.rank, fault, suspect.status.and_then(|status| status.exit_code))
+        {
+            return Some(rank_cause(run, fault, suspect));
+        }
+    }
+    None
+}
+
+/// Peers notice a dead node long before Kubernetes does: they exit, or hang. So a disruption that began no later was the
+/// real cause, even if it turns up only while the gang stops.
+pub(super) fn disruption_behind<'a>(
+    gang: &Gang,
+    run: &RunStatus,
+    blamed: &Cause,
+    ranks: impl Iterator<Item = &'a RankStatus>,
+    view: &View,
+) -> Option<Cause> {
+    if blamed.attempt != run.attempt || !matches!(blamed.fault, Fault::Exit | Fault::Stalled) {
         return None;
     }
-    let is_lost = |rank: &&RankStatus| {
-        view.is_node_lost(rank) || (rank.state == RankState::Unreachable && rank.stopping.is_some())
-    };
-    let lost = ranks.iter().flatten().copied().find(is_lost)?;
-    Some(rank_cause(run, Fault::NodeLost, Suspect { rank: lost.id.rank, status: Some(lost) }))
+    let mut candidates = Vec::new();
+    for rank in ranks.filter(|rank| !has_own_restarts_left(gang, run, rank.id.rank)) {
+        let fault = match rank.state {
+            RankState::Unreachable => Fault::NodeLost,
+            // Stopping a gang deletes some of its ranks.
+            RankState::Failed(fault) if fault != Fault::Deleted => fault,
+            _ => continue,
+        };
+        candidates.push(FailedRank { suspect: Suspect { rank: rank.id.rank, status: Some(rank) }, fault });
+    }
+    let first = first_disruption(&candidates, blamed.at, view)?;
+    Some(rank_cause(run, first.fault, first.suspect))
 }

@@ -4,23 +4,30 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::blame::{self, Suspect};
+use super::restarts::may_restart_gang;
+use super::stall::{Stall, find_stall};
 use super::view::View;
 use crate::plan::Gang;
-use crate::rank::{RankId, RankState, RankStatus};
-use crate::record::{Cause, Phase, RunState, RunStatus};
+use crate::rank::{FaultKind, RankId, RankState, RankStatus};
+use crate::record::{Cause, HelperRestart, Phase, RunState, RunStatus};
 
 /// A success that is recorded survives the deletion of its pod. Waiting a little spares a write when all end together.
 const RECORD_SUCCESS_AFTER: Duration = Duration::from_secs(3);
 /// Beyond its grace period, how long a rank may take to confirm that it has stopped.
 const CONFIRM_STOP_WITHIN: Duration = Duration::from_secs(45);
-/// Keeps the record small however many restarts there are.
-const CAUSES_KEPT: usize = 20;
+/// However short its grace, a rank that ran is waited for until Kubernetes would have noticed that its node is dead.
+const NODE_NOTICED_WITHIN: Duration = Duration::from_secs(75);
+// These keep the record small however many restarts there are.
+const CAUSES_KEPT: usize = 500;
+const CAUSES_KEPT_WHOLE: usize = 20;
+const LONGEST_OLD_DETAIL: usize = 200;
 
 #[derive(Debug, PartialEq)]
 pub(super) enum Step {
     Store(RunStatus),
     Refresh,
-    Create(Vec<usize>),
+    ReadLastWrites(Vec<RankId>),
+    Create(Vec<RankId>),
     Stop(Vec<RankId>),
     Abandon(Vec<RankId>),
     DeleteAttemptResources,
@@ -30,12 +37,12 @@ pub(super) enum Step {
 
 pub(super) fn decide(gang: &Gang, status: &RunStatus, view: &View) -> Step {
     let mut current = vec![None; gang.ranks.len()];
-    for rank in view.ranks.iter().filter(|rank| rank.id.attempt == status.attempt) {
+    for rank in view.ranks.iter().filter(|rank| status.is_current(rank.id)) {
         current[rank.id.rank] = Some(rank);
     }
     let attempt = Attempt { gang, status, view, current };
     match status.phase {
-        Phase::Finished(_) => attempt.stop_ranks_up_to(status.attempt).unwrap_or(Step::Done),
+        Phase::Finished(_) => attempt.stop_all_ranks().unwrap_or(Step::Done),
         Phase::Creating | Phase::Launched | Phase::Restarting if view.cancel => {
             Step::Store(attempt.next_with_results(Phase::Stopping(RunState::Cancelled)))
         }
@@ -62,16 +69,30 @@ impl Attempt<'_> {
         if missing.is_empty() {
             return Step::Store(RunStatus { phase: Phase::Launched, ..self.next() });
         }
-        if self.view.is_past_limit(self.status.attempt_began, self.gang.policy.start_timeout_seconds) {
-            return self.fail(blame::never_created(self.status, missing[0]));
+        self.create(&missing)
+    }
+
+    fn create(&self, missing: &[usize]) -> Step {
+        for &rank in missing {
+            if self.view.is_past_limit(self.status.began(rank), self.gang.policy.start_timeout_seconds) {
+                return self.fail(blame::never_created(self.status, rank, self.view.create_error));
+            }
         }
-        self.stop_stale_ranks().unwrap_or(Step::Create(missing))
+        let ids = missing.iter().map(|&rank| self.status.rank_id(rank)).collect();
+        self.stop_stale_ranks().unwrap_or(Step::Create(ids))
     }
 
     fn while_launched(&self) -> Step {
         let mut suspects = Vec::new();
+        let mut restarting_helpers = Vec::new();
         for (rank, &status) in self.current.iter().enumerate() {
-            if !self.is_recorded_success(rank) && status.is_none_or(|status| status.state != RankState::Succeeded) {
+            if self.status.helper_restarts.get(&rank).is_some_and(|restart| !restart.is_created) {
+                restarting_helpers.push(rank);
+                if status.is_none() {
+                    continue;
+                }
+            }
+            if !self.status.has_succeeded(rank) && status.is_none_or(|it| it.state != RankState::Succeeded) {
                 suspects.push(Suspect { rank, status });
             }
         }
@@ -82,20 +103,66 @@ impl Attempt<'_> {
         if let Some(cause) = blame::find_cause(self.gang, self.status, &suspects, self.view) {
             return if self.view.fresh { self.fail(cause) } else { Step::Refresh };
         }
+        if let Some(cause) = blame::find_helper_to_restart(self.gang, self.status, &suspects, self.view) {
+            return if self.view.fresh { self.restart_helper(cause) } else { Step::Refresh };
+        }
         if self.current.iter().flatten().any(|rank| self.is_worth_recording(rank)) {
             return self.store_as_started(Phase::Launched);
         }
-        self.stop_stale_ranks().unwrap_or(Step::Wait)
+        if !restarting_helpers.is_empty() {
+            return self.create_helpers(&restarting_helpers);
+        }
+        match find_stall(self.gang, self.status, &self.current, self.view) {
+            Stall::Yes(cause) if self.view.fresh => self.fail(cause),
+            Stall::Yes(_) => Step::Refresh,
+            Stall::Unknown(ranks) => Step::ReadLastWrites(ranks),
+            Stall::No => self.stop_stale_ranks().unwrap_or(Step::Wait),
+        }
+    }
+
+    fn restart_helper(&self, cause: Cause) -> Step {
+        let mut next = self.next();
+        if let Some(rank) = cause.rank {
+            let count = self.status.rank_id(rank).restart + 1;
+            next.helper_restarts.insert(rank, HelperRestart { count, began: self.view.now, is_created: false, cause });
+            next.ranks.remove(&rank);
+        }
+        Step::Store(next)
+    }
+
+    fn create_helpers(&self, ranks: &[usize]) -> Step {
+        let mut next = self.next();
+        for (&rank, restart) in &mut next.helper_restarts {
+            restart.is_created |= ranks.contains(&rank) && self.current[rank].is_some();
+        }
+        if next.helper_restarts != self.status.helper_restarts {
+            return Step::Store(next);
+        }
+        match self.view.refusal {
+            Some(refusal) => self.fail(blame::refused(self.status, refusal)),
+            None => self.create(ranks),
+        }
     }
 
     fn while_stopping(&self) -> Step {
-        if let Some(cause) = blame::lost_node_behind_exit(self.status, &self.current, self.view) {
+        if let Some(blamed) = self.status.causes.last()
+            && let Some(cause) = blame::disruption_behind(
+                self.gang,
+                self.status,
+                blamed,
+                self.current.iter().flatten().copied(),
+                self.view,
+            )
+        {
             let mut next = self.next();
+            if next.phase != Phase::Stopping(RunState::Cancelled) {
+                next.phase = self.phase_after(&cause);
+            }
             next.causes.pop();
             next.causes.push(cause);
             return Step::Store(next);
         }
-        if let Some(step) = self.stop_ranks_up_to(self.status.attempt) {
+        if let Some(step) = self.stop_all_ranks() {
             return step;
         }
         if !self.view.fresh {
@@ -113,37 +180,44 @@ impl Attempt<'_> {
                 phase: Phase::Creating,
                 attempt: self.status.attempt + 1,
                 attempt_began: now,
+                disruptions: self.status.disruptions + u32::from(self.was_disrupted()),
+                helper_restarts: BTreeMap::new(),
                 ranks: BTreeMap::new(),
                 ..self.next()
             },
         })
     }
 
-    fn is_recorded_success(&self, rank: usize) -> bool {
-        self.status.ranks.get(&rank).is_some_and(|result| result.succeeded)
+    fn was_disrupted(&self) -> bool {
+        self.status.causes.last().is_some_and(|cause| cause.fault.kind() == FaultKind::Disruption)
     }
 
     fn is_worth_recording(&self, rank: &RankStatus) -> bool {
         let is_first_start = self.status.started.is_none() && rank.has_started();
-        let is_new_success = rank.state == RankState::Succeeded && !self.is_recorded_success(rank.id.rank);
+        let is_new_success = rank.state == RankState::Succeeded && !self.status.has_succeeded(rank.id.rank);
         is_first_start || (is_new_success && self.view.has_lasted(rank.since, RECORD_SUCCESS_AFTER))
     }
 
-    /// Only a supervisor with an old copy of the record creates ranks of an earlier attempt. Whoever sees them ends them.
+    /// Those of earlier attempts, which only a supervisor with an old copy of the record creates, and replaced helpers.
     fn stop_stale_ranks(&self) -> Option<Step> {
-        self.stop_ranks_up_to(self.status.attempt.saturating_sub(1))
+        self.stop_ranks(|id| id < self.status.rank_id(id.rank))
     }
 
-    /// The next step towards no rank of these attempts being alive, or `None` once that is so.
-    fn stop_ranks_up_to(&self, last_attempt: u32) -> Option<Step> {
+    fn stop_all_ranks(&self) -> Option<Step> {
+        self.stop_ranks(|id| id.attempt <= self.status.attempt)
+    }
+
+    /// The next step towards none of these ranks being alive, or `None` once that is so.
+    fn stop_ranks(&self, is_wanted: impl Fn(RankId) -> bool) -> Option<Step> {
         let view = self.view;
         let mut is_any_alive = false;
         let mut to_abandon = Vec::new();
         let mut to_stop = Vec::new();
-        for rank in view.ranks.iter().filter(|rank| rank.alive && rank.id.attempt <= last_attempt) {
+        for rank in view.ranks.iter().filter(|rank| rank.alive && is_wanted(rank.id)) {
             is_any_alive = true;
-            let is_overdue =
-                rank.stopping.is_some_and(|grace| view.has_lasted(rank.since, grace + CONFIRM_STOP_WITHIN));
+            let at_least = if rank.has_started() { NODE_NOTICED_WITHIN } else { Duration::ZERO };
+            let limit = rank.stopping.map(|grace| at_least.max(grace + CONFIRM_STOP_WITHIN));
+            let is_overdue = limit.is_some_and(|limit| view.has_lasted(rank.since, limit));
             if is_overdue || view.is_node_lost(rank) {
                 to_abandon.push(rank.id);
             } else if rank.stopping.is_none() {
@@ -151,7 +225,8 @@ impl Attempt<'_> {
             }
         }
         if !to_abandon.is_empty() {
-            Some(Step::Abandon(to_abandon))
+            // After an outage the view is old, and a rank that is given up on can no longer tell what became of it.
+            Some(if view.fresh { Step::Abandon(to_abandon) } else { Step::Refresh })
         } else if !to_stop.is_empty() {
             Some(Step::Stop(to_stop))
         } else {
@@ -175,12 +250,22 @@ impl Attempt<'_> {
         Step::Store(RunStatus { started, ..self.next_with_results(phase) })
     }
 
+    fn phase_after(&self, cause: &Cause) -> Phase {
+        if may_restart_gang(self.gang, self.status, cause) {
+            Phase::Restarting
+        } else {
+            Phase::Stopping(RunState::Failed)
+        }
+    }
+
     fn fail(&self, cause: Cause) -> Step {
-        let restarts = cause.fault.is_worth_a_restart() && self.status.attempt <= self.gang.policy.restarts;
-        let mut next =
-            self.next_with_results(if restarts { Phase::Restarting } else { Phase::Stopping(RunState::Failed) });
+        let mut next = self.next_with_results(self.phase_after(&cause));
         next.causes.push(cause);
         next.causes.drain(..next.causes.len().saturating_sub(CAUSES_KEPT));
+        if let Some(old) = next.causes.iter_mut().nth_back(CAUSES_KEPT_WHOLE) {
+            old.last_lines.clear();
+            old.detail.truncate(old.detail.floor_char_boundary(LONGEST_OLD_DETAIL));
+        }
         Step::Store(next)
     }
 }

@@ -3,11 +3,15 @@
 
 mod blame;
 mod decide;
+mod restarts;
 #[cfg(test)]
 mod simulation;
+mod stall;
+#[cfg(test)]
+mod tests;
 mod view;
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -15,13 +19,14 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::blame::RECOVERY_TIMEOUT;
 use self::decide::{Step, decide};
-use self::view::View;
+use self::view::{Silence, View};
 use crate::backend::{Backend, RunHandle};
-use crate::error::Error;
-use crate::logs::{LogFilter, LogFollowers, last_lines};
+use crate::error::{Error, ErrorKind};
+use crate::last_lines::last_lines;
+use crate::logs::{LogFilter, LogFollowers};
 use crate::observer::Observer;
 use crate::output_owner::claim_output;
-use crate::rank::{RankId, RankStatus};
+use crate::rank::{Millis, RankId, RankStatus};
 use crate::record::{Phase, RunRecord, RunStatus, now};
 
 pub struct SuperviseOptions {
@@ -82,6 +87,9 @@ pub(crate) async fn supervise_handle(
         just_refreshed: false,
         released_attempt: None,
         refusal: None,
+        create_error: None,
+        silences: BTreeMap::new(),
+        silences_read_at: None,
     };
     let Some(result) = options.leave.run_until_cancelled(supervisor.run()).await else { return Ok(()) };
     result?;
@@ -109,6 +117,9 @@ struct Supervisor<'a> {
     just_refreshed: bool,
     released_attempt: Option<u32>,
     refusal: Option<Refusal>,
+    create_error: Option<String>,
+    silences: BTreeMap<RankId, Silence>,
+    silences_read_at: Option<Millis>,
 }
 
 impl Supervisor<'_> {
@@ -128,6 +139,8 @@ impl Supervisor<'_> {
                         has_warned = true;
                     }
                     tokio::time::sleep(Duration::from_secs(1)).await;
+                    // Meanwhile a rank may fail, or someone may cancel the run. A lasting error comes again.
+                    _ = self.handle.wait().await;
                 }
                 Err(error) => return Err(error),
             }
@@ -142,8 +155,14 @@ impl Supervisor<'_> {
         let mut ranks = self.handle.ranks();
         ranks.retain(|rank| rank.id.rank < record.run.gang().ranks.len());
         for rank in &mut ranks {
-            let unchanged = before.get(&rank.id).filter(|old| old.state == rank.state && old.stopping == rank.stopping);
-            rank.since = unchanged.map_or(now, |old| old.since);
+            rank.since = now;
+            let Some(old) = before.get(&rank.id) else { continue };
+            rank.blocked_for = old.blocked_for;
+            if old.state == rank.state && old.stopping == rank.stopping {
+                rank.since = old.since;
+            } else if old.is_blocked() {
+                rank.blocked_for += Duration::from_millis(now.saturating_sub(old.since));
+            }
         }
         if ranks != self.ranks || self.reported_serial != Some(record.status.serial) {
             self.options.observer.changed(record, &ranks);
@@ -174,6 +193,9 @@ impl Supervisor<'_> {
             fresh: self.just_refreshed,
             resources_deleted: self.released_attempt == Some(status.attempt),
             refusal: refusal.map(|refusal| refusal.message.as_str()),
+            create_error: self.create_error.as_deref(),
+            silences: &self.silences,
+            silences_read_at: self.silences_read_at,
             cancel,
             lag: self.handle.reporting_lag(),
             now: now(),
@@ -193,6 +215,13 @@ impl Supervisor<'_> {
                 self.handle.refresh().await?;
                 self.just_refreshed = true;
             }
+            Step::ReadLastWrites(ranks) => {
+                let began = now();
+                let writes = self.handle.last_writes(&ranks).await;
+                self.silences.retain(|id, _| self.handle.record().status.is_current(*id));
+                stall::note_writes(&mut self.silences, writes, began);
+                self.silences_read_at = Some(now());
+            }
             Step::Create(ranks) => self.create(&ranks).await?,
             Step::Stop(ranks) => self.handle.stop(&ranks).await?,
             Step::Abandon(ranks) => self.handle.abandon(&ranks).await?,
@@ -202,7 +231,12 @@ impl Supervisor<'_> {
                 self.just_refreshed = was_just_refreshed;
                 self.released_attempt = Some(attempt);
             }
-            Step::Wait | Step::Done => self.handle.wait().await?,
+            Step::Wait | Step::Done => {
+                if !self.options.read_only {
+                    self.handle.reconcile(&*self.options.observer).await?;
+                }
+                self.handle.wait().await?;
+            }
         }
         Ok(())
     }
@@ -218,30 +252,43 @@ impl Supervisor<'_> {
         result
     }
 
-    async fn create(&mut self, ranks: &[usize]) -> Result<(), Error> {
+    async fn create(&mut self, ranks: &[RankId]) -> Result<(), Error> {
         let record = self.handle.record().clone();
         let attempt = record.status.attempt;
-        if attempt == 1 && record.run.is_resumed() {
+        let is_first_launch = attempt == 1 && record.status.phase == Phase::Creating;
+        if is_first_launch && record.run.is_resumed() {
             claim_output(self.backend, &record).await?;
         }
-        match self.handle.create(ranks, &self.options.cancel, &*self.options.observer).await {
-            Err(error) if !error.is_transient() => {
-                self.refusal = Some(Refusal { attempt, message: format!("{error} ({})", error.hint) });
-                Ok(())
-            }
-            result => result,
+        self.create_error = None;
+        let Err(error) = self.handle.create(ranks, &self.options.cancel, &*self.options.observer).await else {
+            return Ok(());
+        };
+        // A quota that the gang has fitted before may still count the ranks that have just ended.
+        if error.is_transient() || (error.kind == ErrorKind::OverQuota && !is_first_launch) {
+            self.create_error = Some(error.message.clone());
+            return Err(Error::transient(error.message, error.hint));
         }
+        self.refusal = Some(Refusal { attempt, message: format!("{error} ({})", error.hint) });
+        Ok(())
     }
 
-    /// A new cause keeps its rank's last lines, since the log may be gone by the time someone asks.
+    /// A cause keeps its rank's last lines, since the log may be gone by the time someone asks. If they cannot be read
+    /// at first, each later change of the attempt's status tries again.
     async fn add_last_lines(&mut self, status: &mut RunStatus) {
         let RunRecord { run, status: before } = self.handle.record().clone();
-        if let Some(cause) = status.causes.last_mut()
-            && before.causes.last() != Some(cause)
-            && let Some(rank) = cause.rank
-        {
-            let tail = self.backend.log_tail(&run, RankId { attempt: cause.attempt, rank }).await;
-            cause.last_lines = last_lines(&tail);
+        let of_gang = status.causes.last_mut().filter(|cause| cause.attempt == before.attempt);
+        let mut causes: Vec<_> = of_gang.into_iter().collect();
+        for (rank, restart) in &mut status.helper_restarts {
+            if restart.count > before.rank_id(*rank).restart {
+                causes.push(&mut restart.cause);
+            }
+        }
+        for cause in causes {
+            if let Some(rank) = cause.rank
+                && cause.last_lines.is_empty()
+            {
+                cause.last_lines = last_lines(&self.backend.log_tail(&run, before.rank_id(rank)).await);
+            }
         }
     }
 }

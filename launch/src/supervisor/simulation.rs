@@ -1,20 +1,59 @@
-//! Drives `decide` through random histories: failures, lost nodes, stale views, crashes and two supervisors at once.
+//! Drives `decide` through random histories: crashes, disruptions, stalls, stale views, and two supervisors that die.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use fastrand::Rng;
+use podwright_spec::Restarts;
 
 use super::decide::{Step, decide};
-use super::view::View;
+use super::restarts::has_own_restarts_left;
+use super::stall::note_writes;
+use super::view::{Silence, View};
 use crate::plan::{Gang, JobPlan};
-use crate::rank::{Blocker, Fault, RankId, RankState, RankStatus};
-use crate::record::{Phase, RunState, RunStatus};
+use crate::rank::{Blocker, Fault, FaultKind, LastWrite, Millis, RankId, RankState, RankStatus};
+use crate::record::{Cause, Phase, RunState, RunStatus};
 
-fn gang(workers: usize, helpers: usize, restarts: u32) -> Gang {
-    let mut gang = JobPlan::example(workers, helpers).gang;
-    gang.policy.restarts = restarts;
+const LAG: Millis = 1000;
+const STALL_TIMEOUT: Millis = 20_000;
+const NODE_NOTICED_AFTER: Millis = 30_000;
+const FATAL_CODE: i32 = 2;
+
+fn random_gang(rng: &mut Rng) -> Gang {
+    let mut gang = JobPlan::example(rng.usize(1..4), rng.usize(0..2)).gang;
+    gang.policy.restarts = match rng.u32(0..3) {
+        0 => Restarts::Total(rng.u32(0..3)),
+        _ => Restarts::ByKind {
+            failures: rng.u32(0..3),
+            disruptions: rng.u32(0..4),
+            fatal_exit_codes: [FATAL_CODE].into(),
+        },
+    };
+    gang.policy.stall_timeout_seconds = rng.bool().then_some(STALL_TIMEOUT / 1000);
+    for helper in gang.ranks.iter_mut().filter(|rank| rank.helper) {
+        helper.restarts = rng.u32(0..3);
+    }
     gang
+}
+
+/// What really befell an attempt, which no supervisor is told.
+#[derive(Clone, Copy, Debug, Default)]
+struct Truth {
+    /// When a rank first crashed of its own accord.
+    crashed_at: Option<Millis>,
+    /// From when on the signs allow for a disruption.
+    disrupted_from: Option<Millis>,
+    /// A rank was evicted or lost power, so its peers may die of that.
+    has_lost_a_peer: bool,
+    hung_at: Option<Millis>,
+    /// A supervisor with an old record made a rank again, which wipes out the sign of its disruption.
+    is_blurred: bool,
+}
+
+impl Truth {
+    fn disrupt(&mut self, from: Millis) {
+        self.disrupted_from = Some(self.disrupted_from.map_or(from, |earlier| earlier.min(from)));
+    }
 }
 
 struct World {
@@ -22,6 +61,10 @@ struct World {
     now: u64,
     status: RunStatus,
     pods: BTreeMap<RankId, RankStatus>,
+    /// By attempt.
+    truths: BTreeMap<u32, Truth>,
+    /// When each rank's node lost power. It looks as it did until that is noticed.
+    power_cuts: BTreeMap<RankId, Millis>,
     /// Ranks that were given up on, and may run on behind a silent node.
     abandoned: BTreeSet<RankId>,
     /// The attempts whose addresses exist.
@@ -42,6 +85,8 @@ struct Supervisor {
     fresh: bool,
     resources_deleted: Option<u32>,
     refused: Option<u32>,
+    silences: BTreeMap<RankId, Silence>,
+    silences_read_at: Option<Millis>,
     cancel: bool,
     /// Decided, and not yet carried out.
     pending: Option<Step>,
@@ -49,15 +94,37 @@ struct Supervisor {
 }
 
 impl World {
+    fn notice_power_cuts(&mut self) {
+        for (id, cut_at) in &self.power_cuts {
+            if let Some(pod) = self.pods.get_mut(id).filter(|pod| pod.state == RankState::Running)
+                && self.now >= cut_at + NODE_NOTICED_AFTER
+            {
+                pod.state = RankState::Unreachable;
+                pod.disrupted_at = Some(*cut_at);
+                pod.since = self.now;
+            }
+        }
+    }
+
     fn change(&mut self, rng: &mut Rng, calm: bool) {
         self.now += rng.u64(0..4000);
-        let Some(id) = rng.choice(self.pods.keys()).copied() else { return };
+        self.notice_power_cuts();
+        let now = self.now;
+        let Some(id) = rng.choice(self.pods.keys()).copied().filter(|id| !self.power_cuts.contains_key(id)) else {
+            return;
+        };
         let pod = self.pods.get_mut(&id).unwrap();
+        let truth = self.truths.entry(id.attempt).or_default();
+        let is_needed = self.status.is_current(id) && !has_own_restarts_left(&self.gang, &self.status, id.rank);
+        let is_launched = self.status.phase == Phase::Launched;
         let roll = if calm { 99 } else { rng.u32(0..100) };
         let next = match (pod.state, roll) {
             (RankState::Unreachable, 0..10) => RankState::Running,
             (RankState::Unreachable, _) => return,
-            (_, 0..2) => return drop(self.pods.remove(&id)),
+            (_, 0..2) => {
+                truth.disrupt(0);
+                return drop(self.pods.remove(&id));
+            }
             _ if !pod.alive => return,
             _ if pod.stopping.is_some() => [RankState::Succeeded, RankState::Failed(Fault::Exit)][rng.usize(..2)],
             (RankState::Pending(_), 2..5) => {
@@ -65,18 +132,52 @@ impl World {
             }
             (RankState::Pending(Blocker::InvalidImage), _) => return,
             (RankState::Pending(_), _) => RankState::Running,
-            (_, 2..10) => RankState::Failed([Fault::Exit, Fault::OutOfMemory, Fault::Evicted][rng.usize(..3)]),
-            (_, 10..14) => RankState::Unreachable,
-            (_, 60..) if !self.gang.is_auxiliary(id.rank) => {
+            (_, 2..10) => {
+                pod.exit_code = Some([1, 1, FATAL_CODE][rng.usize(..3)]);
+                if is_needed || self.gang.is_fatal(Fault::Exit, pod.exit_code) {
+                    truth.crashed_at.get_or_insert(now);
+                }
+                RankState::Failed([Fault::Exit, Fault::OutOfMemory][rng.usize(..2)])
+            }
+            (_, 10..18) => {
+                truth.disrupt(now);
+                truth.has_lost_a_peer |= is_needed && is_launched;
+                if roll < 13 {
+                    self.power_cuts.insert(id, now);
+                    return;
+                }
+                pod.disrupted_at = Some(now);
+                pod.exit_code = Some([0, 143, FATAL_CODE][rng.usize(..3)]);
+                RankState::Failed([Fault::Evicted, Fault::Preempted][rng.usize(..2)])
+            }
+            (_, 18..21) => {
+                truth.disrupt(now);
+                pod.disrupted_at = Some(now);
+                RankState::Unreachable
+            }
+            (_, 21..26) if self.gang.policy.stall_timeout_seconds.is_some() => {
+                truth.hung_at.get_or_insert(now);
+                return;
+            }
+            (_, 26..) if truth.has_lost_a_peer => {
+                pod.exit_code = Some(1);
+                RankState::Failed(Fault::Exit)
+            }
+            (_, 60..) if !self.gang.is_auxiliary(id.rank) && truth.hung_at.is_none() => {
                 self.completed.insert(id);
                 RankState::Succeeded
             }
             _ => return,
         };
         pod.state = next;
-        pod.since = self.now;
+        pod.since = now;
         pod.alive = !matches!(next, RankState::Succeeded | RankState::Failed(_));
+        pod.ended_at = (!pod.alive).then_some(now);
         self.past.push(self.pods.clone());
+    }
+
+    fn truth(&self, attempt: u32) -> Truth {
+        self.truths.get(&attempt).copied().unwrap_or_default()
     }
 
     fn act(&mut self, supervisor: &mut Supervisor, step: Step, rng: &mut Rng, calm: bool) {
@@ -94,6 +195,12 @@ impl World {
                 supervisor.ranks = self.pods.clone();
                 supervisor.fresh = true;
             }
+            Step::ReadLastWrites(mut ids) => {
+                ids.retain(|id| !self.power_cuts.contains_key(id) && (calm || rng.u32(0..5) > 0));
+                let write = |id: RankId| (id, LastWrite::Line(self.truth(id.attempt).hung_at.unwrap_or(self.now)));
+                note_writes(&mut supervisor.silences, ids.into_iter().map(write).collect(), self.now);
+                supervisor.silences_read_at = Some(self.now);
+            }
             Step::Create(_) if !calm && rng.u32(0..40) == 0 => supervisor.refused = Some(known.attempt),
             Step::Create(ranks) => {
                 let is_current = self.status.serial == known.serial;
@@ -102,8 +209,7 @@ impl World {
                     self.revived.insert(known.attempt);
                 }
                 // Sometimes only a part of the gang is made before something else happens.
-                for rank in ranks.into_iter().take(rng.usize(1..6)) {
-                    let id = RankId { attempt: known.attempt, rank };
+                for id in ranks.into_iter().take(rng.usize(1..6)) {
                     if !self.pods.contains_key(&id) {
                         self.pods.insert(
                             id,
@@ -116,6 +222,8 @@ impl World {
                             self.members.insert(id);
                         } else {
                             self.members.remove(&id);
+                            self.power_cuts.remove(&id);
+                            self.truths.entry(id.attempt).or_default().is_blurred = true;
                         }
                     }
                     supervisor.ranks.insert(id, self.pods[&id].clone());
@@ -161,7 +269,9 @@ impl World {
 
     fn check(&self) {
         let attempt = self.status.attempt;
-        assert!(attempt <= self.gang.policy.restarts + 1, "too many restarts");
+        for (rank, restart) in &self.status.helper_restarts {
+            assert!(restart.count <= self.gang.ranks[*rank].restarts, "a helper restarted too often");
+        }
         for pod in self.pods.values().filter(|pod| pod.alive && self.members.contains(&pod.id)) {
             assert_eq!(pod.id.attempt, attempt, "ranks of two attempts run together");
             assert!(!self.status.is_finished(), "a rank outlives its run");
@@ -172,9 +282,52 @@ impl World {
         if self.status.state() == RunState::Succeeded {
             let mut needed = (0..self.gang.ranks.len()).filter(|rank| !self.gang.is_auxiliary(*rank));
             assert!(
-                needed.all(|rank| self.completed.contains(&RankId { attempt, rank })),
+                needed.all(|rank| self.completed.contains(&RankId::new(attempt, rank))),
                 "a failed gang is called a success"
             );
+        }
+    }
+
+    fn check_cause(&self, cause: &Cause) {
+        let truth = self.truth(cause.attempt);
+        match cause.fault {
+            _ if truth.is_blurred => {}
+            Fault::Exit | Fault::OutOfMemory => {
+                assert!(truth.crashed_at.is_some(), "a disruption is taken for a failure: {cause:?}, {truth:?}");
+            }
+            Fault::Stalled => assert!(truth.hung_at.is_some(), "a gang that writes is taken for stalled"),
+            fault if fault.kind() == FaultKind::Disruption => {
+                // One lag for the order of exits, and one between an exit and a disruption.
+                let latest = truth.crashed_at.map_or(Millis::MAX, |at| at + 2 * LAG);
+                let is_possible = truth.disrupted_from.is_some_and(|from| from <= latest);
+                assert!(is_possible, "a crash is taken for a disruption: {cause:?}, {truth:?}");
+            }
+            _ => {}
+        }
+    }
+
+    /// No budget is passed, and a run gives up only when that of its last cause is used up.
+    fn check_budgets(&self) {
+        let status = &self.status;
+        let is_disruption = |cause: &Cause| cause.fault.kind() == FaultKind::Disruption;
+        let is_fatal = |cause: &Cause| {
+            let has_fatal_codes = matches!(self.gang.policy.restarts, Restarts::ByKind { .. });
+            has_fatal_codes && !is_disruption(cause) && cause.exit_code == Some(FATAL_CODE)
+        };
+        let restarted = &status.causes[..status.attempt as usize - 1];
+        assert!(!restarted.iter().any(is_fatal), "the gang restarted after a fatal exit code");
+        let disrupted = restarted.iter().filter(|cause| is_disruption(cause)).count() as u32;
+        let left = |for_disruption: bool| match self.gang.policy.restarts {
+            Restarts::Total(limit) => limit.checked_sub(restarted.len() as u32),
+            Restarts::ByKind { disruptions, .. } if for_disruption => disruptions.checked_sub(disrupted),
+            Restarts::ByKind { failures, .. } => failures.checked_sub(restarted.len() as u32 - disrupted),
+        };
+        assert!(left(true).is_some() && left(false).is_some(), "too many restarts");
+        if let Some(last) = status.causes.last().filter(|_| status.state() == RunState::Failed)
+            && last.fault.is_worth_a_restart()
+            && !is_fatal(last)
+        {
+            assert_eq!(left(is_disruption(last)), Some(0), "a run gave up with restarts left");
         }
     }
 }
@@ -182,10 +335,12 @@ impl World {
 fn history(seed: u64) -> RunStatus {
     let mut rng = Rng::with_seed(seed);
     let mut world = World {
-        gang: gang(rng.usize(1..4), rng.usize(0..2), rng.u32(0..3)),
+        gang: random_gang(&mut rng),
         now: 0,
         status: RunStatus::new(0),
         pods: BTreeMap::new(),
+        truths: BTreeMap::new(),
+        power_cuts: BTreeMap::new(),
         abandoned: BTreeSet::new(),
         addresses: BTreeSet::new(),
         completed: BTreeSet::new(),
@@ -216,8 +371,11 @@ fn history(seed: u64) -> RunStatus {
                         fresh: supervisor.fresh,
                         resources_deleted: supervisor.resources_deleted == Some(status.attempt),
                         refusal: (supervisor.refused == Some(status.attempt)).then_some("quota"),
+                        create_error: None,
+                        silences: &supervisor.silences,
+                        silences_read_at: supervisor.silences_read_at,
                         cancel: supervisor.cancel,
-                        lag: Duration::from_secs(1),
+                        lag: Duration::from_millis(LAG),
                         now: world.now,
                     };
                     supervisor.pending = Some(decide(&world.gang, status, &view));
@@ -226,6 +384,10 @@ fn history(seed: u64) -> RunStatus {
         }
         world.check();
         if supervisors.iter().all(|supervisor| supervisor.done) {
+            for cause in &world.status.causes {
+                world.check_cause(cause);
+            }
+            world.check_budgets();
             return world.status;
         }
     }
@@ -239,56 +401,21 @@ fn ten_thousand_histories_keep_the_rules_and_end() {
         let restarted = endings.iter().filter(|status| status.state() == state && status.attempt > 1).count();
         assert!(restarted > 20, "only {restarted} histories restarted and ended as {state}");
     }
-    for fault in [Fault::Exit, Fault::Deleted, Fault::NodeLost, Fault::CannotStart, Fault::Refused] {
+    let helper_restarted =
+        |status: &&RunStatus| status.state() == RunState::Succeeded && !status.helper_restarts.is_empty();
+    assert!(endings.iter().filter(helper_restarted).count() > 20, "too few helpers restarted alone");
+    for fault in [
+        Fault::Exit,
+        Fault::Stalled,
+        Fault::Preempted,
+        Fault::Deleted,
+        Fault::NodeLost,
+        Fault::CannotStart,
+        Fault::Refused,
+    ] {
         assert!(
             endings.iter().flat_map(|status| &status.causes).any(|cause| cause.fault == fault),
             "{fault:?} never occurred"
         );
     }
-}
-
-fn blamed(ranks: &[(RankState, Option<i32>, u64)]) -> Option<usize> {
-    let statuses = ranks.iter().enumerate().map(|(rank, &(state, exit_code, ended))| RankStatus {
-        exit_code,
-        ended_at: Some(ended),
-        ..RankStatus::new(RankId { attempt: 1, rank }, state)
-    });
-    let ranks: Vec<RankStatus> = statuses.collect();
-    let view = View {
-        ranks: &ranks,
-        fresh: true,
-        resources_deleted: false,
-        refusal: None,
-        cancel: false,
-        lag: Duration::from_secs(1),
-        now: 9000,
-    };
-    match decide(&gang(ranks.len(), 0, 0), &RunStatus { phase: Phase::Launched, ..RunStatus::new(0) }, &view) {
-        Step::Store(status) => status.causes[0].rank,
-        other => panic!("{other:?}"),
-    }
-}
-
-#[test]
-fn ranks_that_died_of_a_peer_are_not_blamed() {
-    let exit = |code, ended| (RankState::Failed(Fault::Exit), Some(code), ended);
-    assert_eq!(blamed(&[exit(1, 5000), exit(1, 3000), exit(7, 4000)]), Some(1));
-    assert_eq!(blamed(&[exit(1, 3000), exit(7, 3000)]), Some(1));
-    assert_eq!(blamed(&[exit(1, 2000), (RankState::Failed(Fault::OutOfMemory), Some(137), 3000)]), Some(1));
-}
-
-#[test]
-fn a_gang_that_cannot_be_created_ends_at_its_start_timeout() {
-    let at = |now| View {
-        ranks: &[],
-        fresh: false,
-        resources_deleted: false,
-        refusal: None,
-        cancel: false,
-        lag: Duration::ZERO,
-        now,
-    };
-    assert_eq!(decide(&gang(1, 0, 1), &RunStatus::new(0), &at(899_000)), Step::Create(vec![0]));
-    let step = decide(&gang(1, 0, 1), &RunStatus::new(0), &at(900_000));
-    assert!(matches!(step, Step::Store(status) if status.phase == Phase::Stopping(RunState::Failed)));
 }

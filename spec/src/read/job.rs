@@ -31,7 +31,9 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
         restarts: restarts(reader, fields.get("restarts")),
         timeout_seconds: reader.value(fields.get("timeout"), values::seconds),
         start_timeout_seconds: reader.value(fields.get("startTimeout"), values::seconds).or(default_start_timeout),
-        stop_grace_seconds: reader.value(fields.get("stopGrace"), values::seconds).unwrap_or(DEFAULT_STOP_GRACE_SECONDS),
+        stop_grace_seconds: reader
+            .value(fields.get("stopGrace"), values::seconds)
+            .unwrap_or(DEFAULT_STOP_GRACE_SECONDS),
         stall_timeout_seconds: reader.value(fields.get("stallTimeout"), values::seconds),
         priority_class: reader.value(fields.get("priorityClass"), values::object_name),
         gang,

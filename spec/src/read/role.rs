@@ -151,7 +151,14 @@ impl Role {
                 }
             };
             let node = self.node(index, &overrides, defaults);
-            job.ranks.push(Rank { role: self.name.clone(), index: index as u32, helper: self.helper, restarts: self.restarts, node, shape });
+            job.ranks.push(Rank {
+                role: self.name.clone(),
+                index: index as u32,
+                helper: self.helper,
+                restarts: self.restarts,
+                node,
+                shape,
+            });
         }
         Some(())
     }

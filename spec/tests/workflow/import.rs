@@ -126,7 +126,10 @@ fn the_run_policy_is_read_in_its_old_place_and_its_new_one() {
         ["runPolicy: {backoffLimit: 5, activeDeadlineSeconds: 90}", "backoffLimit: 5\n  activeDeadlineSeconds: 90"]
     {
         let (job, notes) = convert(&manifest("TFJob", "tf", policy, &[replica("Worker", 1, "image: i", "")]));
-        assert_eq!((&job.policy.restarts, job.policy.timeout_seconds, &*notes), (&podwright_spec::Restarts::Total(5), Some(90), ""));
+        assert_eq!(
+            (&job.policy.restarts, job.policy.timeout_seconds, &*notes),
+            (&podwright_spec::Restarts::Total(5), Some(90), "")
+        );
     }
 }
 

@@ -1,7 +1,8 @@
 //! What the user is told of a run that has not succeeded.
 
 use podwright_engine::Failure;
-use podwright_launch::{RunRecord, RunState, capabilities};
+use podwright_launch::{Cause, FaultKind, Gang, RunRecord, RunState, capabilities};
+use podwright_spec::Restarts;
 
 /// `None` for a run that has succeeded.
 pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
@@ -15,13 +16,13 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
             for line in &cause.last_lines {
                 message += &format!("\n  | {line}");
             }
-            let hint = match cause.rank {
-                Some(rank) if cause.exit_code.is_some() => {
-                    format!("its whole log: podwright logs {name} --rank {rank}{backend_flag}")
-                }
-                _ => String::new(),
-            };
-            Some(Failure::new(message, hint))
+            let mut hints = Vec::from_iter(why_not_restarted(run.gang(), cause));
+            if let Some(rank) = cause.rank
+                && (cause.exit_code.is_some() || cause.fault.kind() == FaultKind::Stall)
+            {
+                hints.push(format!("its whole log: podwright logs {name} --rank {rank}{backend_flag}"));
+            }
+            Some(Failure::new(message, hints.join("; ")))
         }
         (RunState::Pending | RunState::Running, _) => Some(Failure::new(
             format!("run {name} is still running"),
@@ -30,4 +31,17 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
         (RunState::Failed, None) => Some(Failure::new(format!("run {name} failed"), "")),
         (RunState::Cancelled, _) => Some(Failure::new(format!("run {name} was cancelled"), "")),
     }
+}
+
+fn why_not_restarted(gang: &Gang, cause: &Cause) -> Option<String> {
+    if gang.is_fatal(cause.fault, cause.exit_code) {
+        return Some("`fatalExitCodes` has this code, so the gang does not restart".to_owned());
+    }
+    if cause.fault.kind() != FaultKind::Disruption {
+        return None;
+    }
+    Some(match gang.policy.restarts {
+        Restarts::Total(_) => "`restarts: {disruptions: 10}` restarts the gang after a disruption like this".to_owned(),
+        Restarts::ByKind { disruptions, .. } => format!("the job's `disruptions: {disruptions}` are used up"),
+    })
 }

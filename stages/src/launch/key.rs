@@ -8,7 +8,9 @@ use std::collections::BTreeMap;
 
 use podwright_engine::{Digest, Hasher, Key};
 use podwright_launch::{Gang, JobPlan, NeededRuns, Payload};
-use podwright_spec::{DEFAULT_STOP_GRACE_SECONDS, GangScheduling, Policy, Rank, Restarts, Settings, Template, TemplatePart, Variable};
+use podwright_spec::{
+    DEFAULT_STOP_GRACE_SECONDS, GangScheduling, Policy, Rank, Restarts, Settings, Template, TemplatePart, Variable,
+};
 use serde_json::{Value, json};
 
 struct Part {
@@ -96,7 +98,18 @@ fn rank_json(Rank { role, index, helper, restarts, node, shape }: &Rank) -> Valu
 }
 
 fn policy_parts(policy: &Policy) -> Vec<Part> {
-    let Policy { framework, spread, exclusive, restarts, timeout_seconds, start_timeout_seconds, stop_grace_seconds, stall_timeout_seconds, priority_class, gang } = policy;
+    let Policy {
+        framework,
+        spread,
+        exclusive,
+        restarts,
+        timeout_seconds,
+        start_timeout_seconds,
+        stop_grace_seconds,
+        stall_timeout_seconds,
+        priority_class,
+        gang,
+    } = policy;
     let restarts = match restarts {
         Restarts::Total(count) => json!(count),
         Restarts::ByKind { failures, disruptions, fatal_exit_codes } => {

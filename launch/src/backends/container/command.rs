@@ -7,6 +7,7 @@ use super::engine::ContainerEngine;
 use super::network::Network;
 use crate::backends::machine::{Allocation, SHARED_FOLDER, StateFolder, Task};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
+use crate::rank::RankId;
 use crate::record::Run;
 
 /// The folder below an attempt's that holds its ssh keys.
@@ -22,11 +23,12 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    pub(super) fn task(&self, rank: usize, process: Process) -> Task {
+    pub(super) fn task(&self, id: RankId, process: Process) -> Task {
+        let rank = id.rank;
         let run = self.run;
         let engine = ContainerEngine::of(run);
         let shape = run.gang().shape(rank);
-        let name = run.rank_name(self.allocation.attempt, rank);
+        let name = run.instance_name(id);
 
         let mut command = vec![
             engine.program.clone(),
@@ -36,6 +38,7 @@ impl Attempt<'_> {
             format!("--name={name}"),
             format!("--label=podwright.io/run={}", run.name),
         ];
+        command.extend(engine.init_options());
         command.extend(self.network_options(rank));
         command.extend(self.volume_options(&shape.settings));
         command.extend(resource_options(&shape.settings));

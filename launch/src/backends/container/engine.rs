@@ -1,5 +1,6 @@
 //! Docker or Podman, through its command line.
 
+use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
@@ -9,6 +10,14 @@ use crate::error::Error;
 use crate::record::Run;
 
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(20);
+/// Where distributions put the init program that Podman needs, and does not always come with.
+const PODMAN_INITS: [&str; 5] = [
+    "/usr/libexec/podman/catatonit",
+    "/usr/lib/podman/catatonit",
+    "/usr/local/libexec/podman/catatonit",
+    "/usr/local/lib/podman/catatonit",
+    "/usr/bin/catatonit",
+];
 
 #[derive(Clone, Debug)]
 pub struct ContainerEngine {
@@ -39,6 +48,17 @@ impl ContainerEngine {
 
     pub(super) fn is_podman(&self) -> bool {
         self.program.ends_with("podman")
+    }
+
+    /// A container's first process ignores SIGTERM unless it has a handler, so the engine's init takes that place.
+    pub(super) fn init_options(&self) -> Vec<String> {
+        if !self.is_podman() || !cfg!(target_os = "linux") {
+            return vec!["--init".to_owned()];
+        }
+        match PODMAN_INITS.iter().find(|path| Path::new(path).exists()) {
+            Some(path) => vec!["--init".to_owned(), format!("--init-path={path}")],
+            None => Vec::new(),
+        }
     }
 
     pub async fn has_image(&self, name: &str) -> bool {

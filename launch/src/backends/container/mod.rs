@@ -18,6 +18,7 @@ use super::machine::{Allocation, Runtime, StateFolder, Task, set_mode, write_pub
 use crate::backend::{Capabilities, Delivery};
 use crate::error::Error;
 use crate::framework::{Addresses, LEADER_PORT, PEER_PORT, Peer, Processes, SHARED_MOUNT, STORAGE_MOUNT, mpi};
+use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
 
 pub(super) const CAPABILITIES: Capabilities =
@@ -95,21 +96,21 @@ impl Runtime for Containers {
         state: &StateFolder,
         run: &Run,
         allocation: &Allocation,
-        ranks: &[usize],
+        ranks: &[RankId],
     ) -> Result<Vec<Task>, Error> {
         let network = Network::open(run, allocation.attempt).await?;
         let addresses = self.addresses(state, run, allocation);
         let processes = Processes::new(run, &addresses);
         let attempt = Attempt { state, run, allocation, network: &network };
-        Ok(ranks.iter().map(|&rank| attempt.task(rank, processes.of_rank(rank))).collect())
+        Ok(ranks.iter().map(|&id| attempt.task(id, processes.of_rank(id.rank))).collect())
     }
 
-    async fn delete_attempt_resources(&self, state: &StateFolder, run: &Run, attempt: u32, failed_ranks: &[usize]) {
-        // `--rm` is the work of the engine's client, which may have been killed before it got that far.
-        // One call each: given a name that is gone, Podman 4.3 removes none of the others.
-        for rank in failed_ranks {
-            _ = ContainerEngine::of(run).run(&["rm", "--force", &run.rank_name(attempt, *rank)]).await;
-        }
+    /// `--rm` is the work of the engine's client, which may have been killed before it got that far.
+    async fn remove_rank(&self, run: &Run, id: RankId) {
+        _ = ContainerEngine::of(run).run(&["rm", "--force", &run.instance_name(id)]).await;
+    }
+
+    async fn delete_attempt_resources(&self, state: &StateFolder, run: &Run, attempt: u32) {
         Network::remove(run, attempt).await;
         _ = std::fs::remove_dir_all(state.attempt_folder(run, attempt).join(KEYS_FOLDER));
     }

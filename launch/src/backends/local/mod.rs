@@ -82,15 +82,16 @@ impl Runtime for LocalProcesses {
         state: &StateFolder,
         run: &Run,
         allocation: &Allocation,
-        ranks: &[usize],
+        ranks: &[RankId],
     ) -> Result<Vec<Task>, Error> {
         let addresses = self.addresses(state, run, allocation);
         let processes = Processes::new(run, &addresses);
-        Ok(ranks.iter().map(|rank| task(state, run, allocation, &processes, *rank)).collect())
+        Ok(ranks.iter().map(|id| task(state, run, allocation, &processes, *id)).collect())
     }
 }
 
-fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Processes, rank: usize) -> Task {
+fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Processes, id: RankId) -> Task {
+    let rank = id.rank;
     let mut process = processes.of_rank(rank);
     if let Some(own_gpus) = allocation.gpus.get(rank) {
         // A local mpirun starts every process itself.
@@ -99,7 +100,7 @@ fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Pro
         process.env.entry("CUDA_VISIBLE_DEVICES".to_owned()).or_insert(gpus.join(","));
     }
     let shape = run.gang().shape(rank);
-    let root = state.rank_folder(run, RankId { attempt: allocation.attempt, rank }).join("root");
+    let root = state.rank_folder(run, id).join("root");
     let mut task = Task {
         run: run.name.clone(),
         gang_size: run.gang().ranks.len(),

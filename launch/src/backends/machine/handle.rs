@@ -20,7 +20,7 @@ use crate::error::Error;
 use crate::framework;
 use crate::observer::Observer;
 use crate::plan::SupervisorImage;
-use crate::rank::{RankId, RankStatus};
+use crate::rank::{LastWrite, RankId, RankStatus};
 use crate::record::{Phase, RunRecord, RunStatus};
 
 pub(super) struct MachineRun {
@@ -52,14 +52,38 @@ impl MachineRun {
     fn read_ranks(&mut self) {
         for attempt in 1..=self.record.status.attempt {
             for rank in 0..self.record.run.gang().ranks.len() {
-                let id = RankId { attempt, rank };
-                let has_ended = self.ranks.get(&id).is_some_and(|known| !known.alive);
-                if !has_ended {
-                    match self.rank_folder(id).status(id) {
-                        Some(status) => self.ranks.insert(id, status),
-                        None => self.ranks.remove(&id),
-                    };
+                for restart in 0..=self.record.run.gang().ranks[rank].restarts {
+                    let id = RankId { attempt, rank, restart };
+                    self.read_rank(id);
+                    if !self.ranks.contains_key(&id) && restart >= self.record.status.rank_id(rank).restart {
+                        break;
+                    }
                 }
+            }
+        }
+    }
+
+    fn read_rank(&mut self, id: RankId) {
+        let has_ended = self.ranks.get(&id).is_some_and(|known| !known.alive);
+        if !has_ended {
+            let grace = Duration::from_secs(self.record.run.gang().policy.stop_grace_seconds);
+            match self.rank_folder(id).status(id, grace) {
+                Some(status) => self.ranks.insert(id, status),
+                None => self.ranks.remove(&id),
+            };
+        }
+    }
+
+    /// Ends what these ranks, which are no longer alive, have left behind.
+    async fn remove_remains(&self, ranks: Vec<RankId>) {
+        for id in ranks {
+            let exit_code = self.ranks.get(&id).and_then(|rank| rank.exit_code);
+            // No keeper saw its end.
+            if exit_code.is_none() {
+                self.rank_folder(id).kill_marked_processes();
+            }
+            if exit_code != Some(0) {
+                self.runtime.remove_rank(&self.record.run, id).await;
             }
         }
     }
@@ -135,6 +159,10 @@ impl RunHandle for MachineRun {
         self.read()
     }
 
+    async fn last_writes(&mut self, ranks: &[RankId]) -> BTreeMap<RankId, LastWrite> {
+        ranks.iter().filter_map(|&id| Some((id, self.rank_folder(id).last_write()?))).collect()
+    }
+
     async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
         let folder = self.run_folder();
         let _lock = status_file::lock(&folder)?;
@@ -149,7 +177,7 @@ impl RunHandle for MachineRun {
 
     async fn create(
         &mut self,
-        ranks: &[usize],
+        ranks: &[RankId],
         cancel: &CancellationToken,
         observer: &dyn Observer,
     ) -> Result<(), Error> {
@@ -163,12 +191,15 @@ impl RunHandle for MachineRun {
         }
         let attempt = self.record.status.attempt;
         let allocation = self.prepare_attempt(attempt)?;
+        let is_replaced = |old: &&RankId| ranks.contains(&RankId { restart: old.restart + 1, ..**old });
+        self.remove_remains(self.ranks.keys().filter(is_replaced).copied().collect()).await;
         let tasks = self.runtime.tasks(&self.spawner.state, &self.record.run, &allocation, ranks).await?;
-        for (&rank, task) in ranks.iter().zip(tasks) {
+        for (&id, mut task) in ranks.iter().zip(tasks) {
             if cancel.is_cancelled() {
                 break;
             }
-            let folder = self.rank_folder(RankId { attempt, rank }).0;
+            task.stop_grace_seconds = Some(self.record.run.gang().policy.stop_grace_seconds);
+            let folder = self.rank_folder(id).0;
             if let Some(lock) = create_atomically(&folder, |draft| RankFolder(draft.to_owned()).fill(&task))? {
                 self.spawn(self.spawner.keeper(&folder, lock))?;
             }
@@ -191,17 +222,8 @@ impl RunHandle for MachineRun {
     }
 
     async fn delete_attempt_resources(&mut self, attempt: u32) -> Result<(), Error> {
-        let mut failed_ranks = Vec::new();
-        for rank in self.ranks.values().filter(|rank| rank.id.attempt == attempt) {
-            // No keeper saw its end.
-            if rank.exit_code.is_none() {
-                self.rank_folder(rank.id).kill_marked_processes();
-            }
-            if rank.exit_code != Some(0) {
-                failed_ranks.push(rank.id.rank);
-            }
-        }
-        self.runtime.delete_attempt_resources(&self.spawner.state, &self.record.run, attempt, &failed_ranks).await;
+        self.remove_remains(self.ranks.keys().filter(|id| id.attempt == attempt).copied().collect()).await;
+        self.runtime.delete_attempt_resources(&self.spawner.state, &self.record.run, attempt).await;
         Ok(())
     }
 

@@ -10,17 +10,26 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
 
+use podwright_spec::DEFAULT_STOP_GRACE_SECONDS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
-use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, kill_processes, poll_interval};
+use super::processes::{Terminated, kill_own_children, terminate};
+use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, poll_interval};
 use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::state::StateFolder;
 use crate::error::Error;
-use crate::rank::{Fault, GRACE_PERIOD};
+use crate::rank::Fault;
 use crate::record::now;
 use crate::stored::StoredFault;
 
 const CHECK_SUPERVISOR_EVERY: Duration = Duration::from_secs(1);
+const KILL_ORPHANS_WITHIN: Duration = Duration::from_secs(5);
+
+/// A rank that has been sent SIGTERM.
+struct Stopping {
+    processes: Terminated,
+    deadline: Instant,
+}
 
 struct Keeper {
     spawner: ProcessSpawner,
@@ -91,24 +100,29 @@ impl Keeper {
             exit.fault = Some(StoredFault(Fault::Exit));
         }
         kill_orphans();
+        // Elsewhere a daemon does not become this process's child.
+        if !cfg!(target_os = "linux") {
+            self.folder.kill_marked_processes();
+        }
         Ok(exit)
     }
 
     /// Returns as soon as the rank ends. Only a request to stop is polled for.
     fn wait_or_stop(&self, mut child: Child, group: Pid) -> io::Result<ExitStatus> {
+        let first_process = child.id();
+        let interval = poll_interval(self.task.gang_size);
         let (sender, ended) = mpsc::channel();
         std::thread::Builder::new().spawn(move || sender.send(child.wait()))?;
-        let mut terminated_at: Option<Instant> = None;
+        let mut stopping: Option<Stopping> = None;
         let mut supervisor_checked_at = Instant::now();
-        loop {
-            if let Ok(status) = ended.recv_timeout(poll_interval(self.task.gang_size)) {
-                return status;
+        let status = loop {
+            if let Ok(status) = ended.recv_timeout(interval) {
+                break status;
             }
-            if terminated_at.is_none() && self.folder.is_asked_to_stop() {
-                _ = kill_process_group(group, Signal::TERM);
-                terminated_at = Some(Instant::now());
+            if stopping.is_none() && self.folder.is_asked_to_stop() {
+                stopping = Some(self.begin_to_stop(first_process, group));
             }
-            if terminated_at.is_some_and(|at| at.elapsed() > GRACE_PERIOD) {
+            if stopping.as_ref().is_some_and(|stopping| Instant::now() > stopping.deadline) {
                 self.run_kill_command();
                 _ = kill_process_group(group, Signal::KILL);
             }
@@ -116,7 +130,26 @@ impl Keeper {
                 self.ensure_supervisor();
                 supervisor_checked_at = Instant::now();
             }
+        };
+        // A shell ends at once, while the program that it ran may be saving its work.
+        if let Some(Stopping { processes, deadline }) = stopping {
+            while Instant::now() < deadline && processes.is_any_running() {
+                std::thread::sleep(interval);
+            }
         }
+        status
+    }
+
+    fn begin_to_stop(&self, first_process: u32, group: Pid) -> Stopping {
+        // Paused, so that a shell starts nothing unseen.
+        _ = kill_process_group(group, Signal::STOP);
+        let processes = terminate(first_process);
+        if processes.is_empty() {
+            _ = kill_process_group(group, Signal::TERM);
+        }
+        _ = kill_process_group(group, Signal::CONT);
+        let grace = Duration::from_secs(self.task.stop_grace_seconds.unwrap_or(DEFAULT_STOP_GRACE_SECONDS));
+        Stopping { processes, deadline: Instant::now() + grace }
     }
 
     fn run_kill_command(&self) {
@@ -145,13 +178,12 @@ impl Keeper {
 ///
 /// A supervisor that this keeper started is a child too. It ends here, and `ensure_supervisor` starts another.
 fn kill_orphans() {
-    let parent_line = format!("\nPPid:\t{}\n", std::process::id());
-    let deadline = Instant::now() + GRACE_PERIOD;
+    let deadline = Instant::now() + KILL_ORPHANS_WITHIN;
     while let Ok(reaped) = rustix::process::wait(WaitOptions::NOHANG)
         && Instant::now() < deadline
     {
         if reaped.is_none() {
-            kill_processes("status", |status| String::from_utf8_lossy(status).contains(&parent_line));
+            kill_own_children();
             std::thread::sleep(Duration::from_millis(5));
         }
     }

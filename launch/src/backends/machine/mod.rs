@@ -5,6 +5,7 @@ mod disk;
 mod gpus;
 mod handle;
 mod keeper;
+mod processes;
 mod rank_files;
 mod rank_folder;
 mod runtime;
@@ -191,7 +192,7 @@ impl Backend for MachineBackend {
     }
 
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
-        const TAIL_BYTES: i64 = 1 << 14;
+        const TAIL_BYTES: i64 = 1 << 18;
         let mut tail = Vec::new();
         if let Ok(mut file) = File::open(RankFolder(self.state.rank_folder(run, id)).log_path()) {
             // This fails for a shorter log, which is then read from its start.

@@ -1,18 +1,19 @@
 //! A rank's folder, through which its keeper and the supervisors talk.
 
 use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
 
-use rustix::process::{Pid, Signal, kill_process};
 use serde::{Deserialize, Serialize};
 
-use super::disk::{children, write_atomically};
+use super::disk::write_atomically;
+use super::processes::kill_with_variable;
 use super::rank_files::RankFiles;
 use crate::error::Error;
-use crate::rank::{Blocker, Fault, GRACE_PERIOD, Millis, RankId, RankState, RankStatus};
+use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::now;
 use crate::stored::{StoredFault, parse, to_json};
 
@@ -44,6 +45,7 @@ pub(crate) struct Task {
     pub working_dir: PathBuf,
     /// A command that ends the rank, where killing its process is not enough.
     pub kill: Vec<String>,
+    pub stop_grace_seconds: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -89,13 +91,13 @@ impl RankFolder {
     }
 
     /// `None` if the rank has not been created.
-    pub(super) fn status(&self, id: RankId) -> Option<RankStatus> {
+    pub(super) fn status(&self, id: RankId, grace: Duration) -> Option<RankStatus> {
         // The lock is looked at first: a keeper records the exit before it lets go.
         let has_keeper = File::open(self.0.join(LOCK_FILE)).ok()?.try_lock_shared().is_err();
         let recorded = fs::read(self.0.join(EXIT_FILE)).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
         let exit = match recorded {
             Some(exit) => exit,
-            None if has_keeper => return Some(self.live_status(id)),
+            None if has_keeper => return Some(self.live_status(id, grace)),
             None => Exit { at: 0, ..Exit::without_code(Fault::Deleted, "its keeper process was killed") },
         };
         let state = exit.fault.map_or(RankState::Succeeded, |fault| RankState::Failed(fault.0));
@@ -109,10 +111,16 @@ impl RankFolder {
         })
     }
 
-    fn live_status(&self, id: RankId) -> RankStatus {
+    fn live_status(&self, id: RankId, grace: Duration) -> RankStatus {
         let state = if self.log_path().exists() { RankState::Running } else { RankState::Pending(Blocker::Starting) };
-        let stopping = self.0.join(STOP_FILE).exists().then_some(GRACE_PERIOD);
+        let stopping = self.0.join(STOP_FILE).exists().then_some(grace);
         RankStatus { stopping, ..RankStatus::new(id, state) }
+    }
+
+    pub(super) fn last_write(&self) -> Option<LastWrite> {
+        let log = self.log_path().metadata().ok()?;
+        let at = log.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis() as Millis;
+        Some(if log.len() == 0 { LastWrite::NoLine { started: at } } else { LastWrite::Line(at) })
     }
 
     /// An empty file needs no room on the disk.
@@ -144,19 +152,9 @@ impl RankFolder {
     }
 
     pub(super) fn kill_marked_processes(&self) {
-        let marker = [MARKER_VARIABLE.as_bytes(), b"=", self.0.as_os_str().as_encoded_bytes()].concat();
-        kill_processes("environ", |variables| variables.split(|byte| *byte == 0).any(|pair| pair == marker));
-    }
-}
-
-/// Kills each process whose file of this name in `/proc` passes the test.
-pub(super) fn kill_processes(file: &str, test: impl Fn(&[u8]) -> bool) {
-    for process in children(Path::new("/proc")) {
-        if let Some(pid) = process.name.parse().ok().and_then(Pid::from_raw)
-            && fs::read(process.path.join(file)).is_ok_and(|bytes| test(&bytes))
-        {
-            _ = kill_process(pid, Signal::KILL);
-        }
+        let mut marker = OsString::from(format!("{MARKER_VARIABLE}="));
+        marker.push(&self.0);
+        kill_with_variable(&marker);
     }
 }
 

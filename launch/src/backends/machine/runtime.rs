@@ -10,6 +10,7 @@ use super::rank_folder::Task;
 use super::state::StateFolder;
 use crate::error::Error;
 use crate::framework::Addresses;
+use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
 
 /// The folder below an attempt's that holds the files which all its ranks read.
@@ -39,12 +40,14 @@ pub(crate) trait Runtime: Send + Sync {
         state: &StateFolder,
         run: &Run,
         allocation: &Allocation,
-        ranks: &[usize],
+        ranks: &[RankId],
     ) -> Result<Vec<Task>, Error>;
 
-    /// Removes what the attempt's ranks shared, and what is left of the ranks that did not exit with 0.
-    async fn delete_attempt_resources(&self, _state: &StateFolder, _run: &Run, _attempt: u32, _failed_ranks: &[usize]) {
-    }
+    /// Removes what is left of a rank that did not exit with 0.
+    async fn remove_rank(&self, _run: &Run, _id: RankId) {}
+
+    /// Removes what the attempt's ranks shared.
+    async fn delete_attempt_resources(&self, _state: &StateFolder, _run: &Run, _attempt: u32) {}
 
     /// Removes what only this run used. `remaining` reads the records of the other runs.
     async fn clean_up_after(&self, _run: &Run, _remaining: &(dyn Fn() -> Vec<RunRecord> + Sync)) {}

@@ -76,7 +76,8 @@ impl StateFolder {
     }
 
     pub(crate) fn rank_folder(&self, run: &Run, id: RankId) -> PathBuf {
-        self.attempt_folder(run, id.attempt).join(format!("rank-{}", id.rank))
+        let restart = if id.restart > 0 { format!("-restart-{}", id.restart) } else { String::new() };
+        self.attempt_folder(run, id.attempt).join(format!("rank-{}{restart}", id.rank))
     }
 
     /// Excludes other processes from what runs share: GPUs, output folders and names.

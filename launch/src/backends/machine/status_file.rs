@@ -59,6 +59,9 @@ fn overwrite(path: &Path, status: &RunStatus) -> std::io::Result<()> {
         for cause in &mut shorter.causes {
             cause.last_lines.clear();
         }
+        for restart in shorter.helper_restarts.values_mut() {
+            restart.cause.last_lines.clear();
+        }
         bytes = encode_status(&shorter);
     }
     if bytes.len() > room {
@@ -89,6 +92,7 @@ mod tests {
         status.causes.push(Cause {
             attempt: 1,
             fault: Fault::Exit,
+            at: None,
             rank: Some(0),
             node: None,
             exit_code: Some(1),

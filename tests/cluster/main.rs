@@ -9,6 +9,7 @@ mod entrypoints;
 mod failures;
 mod frameworks;
 mod gang_schedulers;
+mod logins;
 mod placement;
 mod unattended;
 

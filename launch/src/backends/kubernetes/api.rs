@@ -8,12 +8,12 @@ use std::time::{Duration, Instant};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, ListParams};
-use kube::config::{KubeConfigOptions, KubeconfigError};
 use kube::core::{DynamicObject, GroupVersionKind, Request};
-use kube::{Api, Client, Config, Resource};
+use kube::{Api, Client, Resource};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
+use super::client::{self, Connection};
 use super::server_messages::{Denial, denial};
 use crate::error::{Error, ErrorKind};
 use crate::names::is_name;
@@ -55,39 +55,26 @@ pub(super) fn owned_by(record: &ConfigMap) -> Value {
     json!([{"apiVersion": "v1", "kind": "ConfigMap", "name": record.metadata.name, "uid": record.metadata.uid}])
 }
 
-/// Only the text before `end` is shown, since the rest may quote the file, and so a credential.
-fn unusable_configuration(cause: &dyn std::fmt::Display, end: char) -> Error {
-    let cause = cause.to_string();
-    Error::misuse(
-        format!("cannot use the Kubernetes configuration: {}", cause.split(end).next().unwrap_or_default()),
-        "check KUBECONFIG and --context; `kubectl get pods` should work",
-    )
+/// A supervisor waits for the user to log in, as it waits for a server to return.
+fn logged_out(action: &str, cause: &str) -> Error {
+    Error::transient(format!("cannot {action}: {cause}"), "log in to the cluster again")
 }
 
 impl Cluster {
     pub(super) async fn connect(context: Option<&str>, namespace: Option<&str>) -> Result<Self, Error> {
-        let options = KubeConfigOptions { context: context.map(str::to_owned), ..KubeConfigOptions::default() };
-        let mut config = match Config::from_kubeconfig(&options).await {
-            Ok(config) => config,
-            Err(error @ KubeconfigError::Parse(_)) => return Err(unusable_configuration(&error, ':')),
-            Err(error) => match Config::incluster() {
-                Ok(config) if context.is_none() => config,
-                _ => return Err(unusable_configuration(&error, '\n')),
-            },
-        };
-        config.connect_timeout = Some(Duration::from_secs(10));
-        let namespace = namespace.map_or_else(|| config.default_namespace.clone(), str::to_owned);
+        let Connection { client, host: address } = client::connect(context).await.map_err(|cause| {
+            Error::misuse(
+                format!("cannot use the Kubernetes configuration: {cause}"),
+                "check KUBECONFIG and --context; `kubectl get pods` should work",
+            )
+        })?;
+        let namespace = namespace.unwrap_or(client.default_namespace()).to_owned();
         if !is_name(&namespace) {
             return Err(Error::misuse(
                 format!("{namespace:?} is not a namespace's name"),
                 "use lower-case letters, digits and hyphens",
             ));
         }
-        let address = config.cluster_url.host().unwrap_or_default().to_owned();
-        let client = Client::try_from(config).map_err(|error| match error {
-            kube::Error::Auth(_) => unusable_configuration(&"its login plugin failed", '\n'),
-            other => unusable_configuration(&other, '\n'),
-        })?;
         Ok(Self { client, namespace, address, has_answered: Arc::default() })
     }
 
@@ -127,22 +114,17 @@ impl Cluster {
     pub(super) fn explain(&self, action: &str, error: &kube::Error) -> Error {
         let status = match error {
             kube::Error::Api(status) => status,
-            // The plugin's own output may hold a token.
-            kube::Error::Auth(_) => {
-                return Error::new(format!("cannot {action}: the login plugin failed"), "log in to the cluster again");
-            }
             other => {
-                let mut root_cause: &dyn std::error::Error = other;
-                while let Some(cause) = root_cause.source() {
-                    root_cause = cause;
-                }
-                return self.unavailable(action, &root_cause.to_string());
+                return match client::login_error(other) {
+                    Some(cause) => logged_out(action, &format!("the kubeconfig gives no login: {cause}")),
+                    None => self.unavailable(action, &client::root_cause(other)),
+                };
             }
         };
         let refused = |hint: &str| Error::new(format!("cannot {action}: {}", status.message), hint);
         match status.code {
             409 | 429 | 500.. => self.unavailable(action, &status.message),
-            401 => refused("log in to the cluster again"),
+            401 => logged_out(action, "the cluster does not accept the login, which may have expired"),
             403 => match denial(&status.message) {
                 Denial::ServerIsStarting => self.unavailable(action, &status.message),
                 Denial::QuotaIsUsedUp => Error {

@@ -2,6 +2,7 @@
 
 mod api;
 mod attempt;
+mod client;
 mod detach;
 mod gang_scheduler;
 mod handle;

@@ -19,6 +19,8 @@ env:
 jobs:
   train:
     runs-on: ubuntu-latest
+    # The most that a hosted runner allows. For a run that outlasts it, add --detach.
+    timeout-minutes: 360
     steps:
       - uses: actions/checkout@v4
 

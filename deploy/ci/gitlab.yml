@@ -3,6 +3,8 @@
 # The project's own registry needs no login step: Podwright reads CI_REGISTRY_USER and CI_REGISTRY_PASSWORD.
 train:
   image: rust:1
+  # The default is one hour. The runner has a limit too; for a run that outlasts it, add --detach.
+  timeout: 24h
   variables:
     PODWRIGHT_BACKEND: kubernetes
     PODWRIGHT_NAMESPACE: training

@@ -76,6 +76,14 @@ fn the_gitlab_example_fits_gitlabs_schema() {
 }
 
 #[test]
+fn each_example_has_a_time_limit() {
+    for (file, pointer) in [("gitlab.yml", "/train/timeout"), ("github.yml", "/jobs/train/timeout-minutes")] {
+        let text = std::fs::read_to_string(Path::new(REPOSITORY).join("deploy/ci").join(file)).unwrap();
+        assert!(serde_saphyr::from_str::<Value>(&text).unwrap().pointer(pointer).is_some(), "{file}");
+    }
+}
+
+#[test]
 #[ignore = "needs git and jq"]
 fn each_example_cancels_the_runs_of_its_own_commit() {
     let examples = [("gitlab.yml", "/train/after_script"), ("github.yml", "/jobs/train/steps")];

@@ -6,6 +6,7 @@ mod backend_check;
 mod base;
 mod fragment;
 mod import;
+mod launcher;
 mod limits;
 mod model;
 mod problem;

@@ -2,7 +2,8 @@
 
 use std::collections::HashSet;
 
-use serde_json::json;
+use podwright_registry_mock::Registry;
+use serde_json::{Value, json};
 
 use crate::harness::{Output, PROGRAM, Project, Running, shell, suite_setting};
 use crate::{assert_all_ended, base, script_job};
@@ -30,7 +31,12 @@ fn run_locally(project: &Project, layer: &str, line: &str) -> Output {
 
 #[track_caller]
 fn assert_trained_together(output: Output, processes: &[(&str, &[usize])]) {
-    let (output, mut weights) = (output.ok().says("held-out loss 0.0000"), HashSet::new());
+    assert_same_weights(&output.ok().says("held-out loss 0.0000"), processes);
+}
+
+#[track_caller]
+fn assert_same_weights(output: &Output, processes: &[(&str, &[usize])]) {
+    let mut weights = HashSet::new();
     let world: usize = processes.iter().map(|(_, ranks)| ranks.len()).sum();
     for (pod, ranks) in processes {
         for rank in *ranks {
@@ -95,6 +101,136 @@ fn an_imported_pytorch_job_runs_with_only_its_image_changed() {
     );
     project.write("podwright.yaml", project.run("import job.yaml").ok().stdout.replace("theirs:1", &base("torch")));
     project.on_cluster().run("run").ok().says("[train/master-0] sum 2").says("[train/worker-0] sum 2");
+}
+
+fn rendered(framework: &str, roles: Value) -> Vec<Value> {
+    let registry = Registry::start();
+    let job = json!({"framework": framework, "defaults": {"image": "scratch", "command": ["x"]}, "roles": roles});
+    let project = Project::new(&json!({"version": 1, "name": "w", "jobs": {"j": job}}).to_string());
+    project.summary(&format!("render --registry {}/images", registry.host())).0["objects"].as_array().unwrap().clone()
+}
+
+/// The variable's value in each pod.
+fn values_of(objects: &[Value], name: &str) -> Vec<String> {
+    let variables = objects.iter().filter_map(|object| object["spec"]["containers"][0]["env"].as_array()).flatten();
+    variables
+        .filter(|variable| variable["name"] == name)
+        .map(|variable| variable["value"].as_str().unwrap().to_owned())
+        .collect()
+}
+
+#[test]
+fn torch_ranks_count_their_pods_and_meet_at_one_roles_own_port() {
+    let roles = json!([{"name": "a", "processes": 2, "env": {"MASTER_PORT": 1234}}, {"name": "b", "replicas": 2}]);
+    let objects = rendered("torch", roles);
+    assert_eq!(values_of(&objects, "NODE_RANK"), ["0", "1", "2"]);
+    assert_eq!(values_of(&objects, "MASTER_PORT"), ["1234"; 3]);
+    assert_eq!(values_of(&objects, "PET_MASTER_PORT"), ["1234"; 3]);
+}
+
+#[test]
+fn rank_zeros_service_forwards_each_port_that_the_job_expects_there_once() {
+    let roles = json!([
+        {"name": "a", "env": {"MASTER_PORT": 1001, "URL": "tcp://${{ leader }}:1002", "OTHER_PORT": 9}},
+        {"name": "b", "command": ["torchrun", "--master-port", "1003", "--rdzv_endpoint=${{ leader }}:29500"]},
+        {"name": "c", "command": "go --master_port=1001 ${MASTER_ADDR}:1004 ${{ leader }}:2222 ${{ leader }}:99999"},
+    ]);
+    let objects = rendered("mpi", roles);
+    let ports = objects.iter().find_map(|object| object["spec"]["ports"].as_array()).unwrap();
+    assert_eq!(
+        ports.iter().map(|port| port["port"].as_u64().unwrap()).collect::<Vec<_>>(),
+        [29500, 1001, 1002, 1003, 1004, 2222]
+    );
+}
+
+#[test]
+fn jaxs_coordinator_address_holds_no_pod_address_that_could_need_brackets() {
+    let addresses = values_of(&rendered("jax", json!([{"name": "a", "replicas": 2}])), "JAX_COORDINATOR_ADDRESS");
+    assert_eq!(addresses[0], "localhost:29500");
+    assert!(addresses[1].starts_with("w-j-") && addresses[1].ends_with(":29500"), "{addresses:?}");
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn torchrun_meets_at_a_roles_own_master_port() {
+    let role = json!({
+        "name": "rank", "replicas": 2, "image": "{bases}/torch:1", "env": {"MASTER_PORT": 12345},
+        "command": ["torchrun", "--no-python", "sh", "-c", "echo $RANK of $WORLD_SIZE at $MASTER_PORT"],
+    });
+    let workflow = json!({"version": 1, "name": "port", "jobs": {"j": {"framework": "torch", "roles": [role]}}});
+    Project::new(&workflow.to_string()).on_cluster().run("run").ok().says("[j/rank-1] 1 of 2 at 12345");
+}
+
+/// Each process starts from other weights and sees other data, so they end equal only if they train together.
+const LIGHTNING: &str = r#"
+import os, lightning, torch
+
+class Model(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, batch, _):
+        return (self.layer(batch) - 1).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+model = Model()
+trainer = lightning.Trainer(
+    accelerator="cpu", strategy="ddp", max_epochs=2, barebones=True,
+    num_nodes=int(os.environ["PET_NNODES"]), devices=int(os.environ["PET_NPROC_PER_NODE"]),
+)
+trainer.fit(model, torch.utils.data.DataLoader(torch.rand(16, 2), batch_size=2))
+os.write(1, f"process {trainer.global_rank} of {trainer.world_size} has weights {model.layer.weight.tolist()}\n".encode())
+"#;
+
+const ACCELERATE: &str = r#"
+import os, accelerate, torch
+
+accelerator = accelerate.Accelerator(cpu=True)
+layer = torch.nn.Linear(2, 1)
+data = torch.utils.data.DataLoader(torch.rand(16, 2), batch_size=2)
+model, optimizer, data = accelerator.prepare(layer, torch.optim.SGD(layer.parameters(), lr=0.1), data)
+for batch in data:
+    accelerator.backward((model(batch) - 1).square().mean())
+    optimizer.step()
+os.write(1, f"process {accelerator.process_index} of {accelerator.num_processes} has weights {layer.weight.tolist()}\n".encode())
+accelerator.end_training()
+"#;
+
+/// `launchers` are commands, each with the number of processes that it starts in a pod.
+fn trains_on_two_pods(package: &str, script: &str, launchers: &[(&str, usize)]) {
+    let role = json!({
+        "name": "worker", "replicas": 2, "image": "{bases}/torch:1", "workspaces": ["code"],
+        "processes": "${{ params.processes }}", "command": "LAUNCHER train.py",
+    });
+    let workflow = json!({
+        "version": 1, "name": package, "params": {"processes": 1},
+        "workspaces": {"code": {"path": "code", "python": {"provided": ["torch", "numpy"]}}},
+        "jobs": {"train": {"framework": "torch", "timeout": "5m", "roles": [role]}},
+    });
+    let cluster = Project::new(&workflow.to_string()).on_cluster();
+    let workflow =
+        cluster.write("code/requirements.txt", package).write("code/train.py", script).read("podwright.yaml");
+    for &(launcher, processes) in launchers {
+        cluster.write("podwright.yaml", workflow.replace("LAUNCHER", launcher));
+        let output = cluster.run(&format!("run --set processes={processes}")).ok();
+        let ranks: Vec<usize> = (0..2 * processes).collect();
+        assert_same_weights(&output, &[("worker-0", &ranks[..processes]), ("worker-1", &ranks[processes..])]);
+    }
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster, uv and the real package index"]
+fn slow_lightning_trains_together_with_and_without_torchrun() {
+    trains_on_two_pods("lightning", LIGHTNING, &[("python", 1), ("torchrun", 2)]);
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster, uv and the real package index"]
+fn slow_accelerate_trains_together_with_and_without_torchrun() {
+    let own_launcher = "accelerate launch --num_machines $PET_NNODES --num_processes $WORLD_SIZE \
+        --machine_rank $NODE_RANK --main_process_ip $MASTER_ADDR --main_process_port $MASTER_PORT";
+    trains_on_two_pods("accelerate", ACCELERATE, &[("python", 1), ("torchrun", 2), (own_launcher, 1)]);
 }
 
 #[test]

@@ -10,6 +10,7 @@ mod failures;
 mod frameworks;
 mod gang_schedulers;
 mod logins;
+mod mpi;
 mod placement;
 mod unattended;
 

@@ -1,12 +1,15 @@
 //! What each rank runs: its command and variables, with those that its framework needs to find its peers.
 
 pub(crate) mod mpi;
+mod ports;
 
 use std::collections::BTreeMap;
+use std::net::Ipv6Addr;
 
-use podwright_spec::{Framework, Variable};
+use podwright_spec::{Framework, Template, Variable};
 use serde_json::json;
 
+pub(crate) use self::ports::own_leader_ports;
 use crate::plan::Gang;
 use crate::record::Run;
 
@@ -59,6 +62,10 @@ fn members(gang: &Gang) -> impl Iterator<Item = Member> {
         .map(|rank| Member { rank, processes: gang.shape(rank).settings.processes })
 }
 
+fn host_and_port(host: &str, port: u16) -> String {
+    if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
 /// The files that every rank of an attempt can read, by name.
 pub(crate) fn shared_files(run: &Run, addresses: &Addresses) -> BTreeMap<&'static str, String> {
     let mut hosts = String::new();
@@ -79,6 +86,8 @@ pub(crate) struct Processes<'a> {
     /// For each member, the framework's number for its first process.
     first_process: Vec<u64>,
     world_size: u64,
+    /// The `MASTER_PORT` of the first member that has its own. The others must meet it there.
+    master_port: Option<&'a Template>,
     /// TensorFlow's servers, by task type.
     tensorflow_cluster: BTreeMap<&'a str, Vec<String>>,
 }
@@ -92,16 +101,17 @@ impl<'a> Processes<'a> {
             first_process.push(world_size);
             world_size += u64::from(member.processes);
         }
+        let master_port = members(gang).find_map(|member| gang.shape(member.rank).settings.env.get("MASTER_PORT"));
         let mut tensorflow_cluster: BTreeMap<&str, Vec<String>> = BTreeMap::new();
         if gang.policy.framework == Framework::Tensorflow {
             for (rank, peer) in gang.ranks.iter().zip(&addresses.peers) {
                 // An evaluator is no part of the cluster: the others would wait for it.
                 if matches!(rank.role.as_str(), "chief" | "worker" | "ps") {
-                    tensorflow_cluster.entry(&rank.role).or_default().push(format!("{}:{}", peer.host, peer.port));
+                    tensorflow_cluster.entry(&rank.role).or_default().push(host_and_port(&peer.host, peer.port));
                 }
             }
         }
-        Self { run, addresses, first_process, world_size, tensorflow_cluster }
+        Self { run, addresses, first_process, world_size, master_port, tensorflow_cluster }
     }
 
     pub(crate) fn of_rank(&self, number: usize) -> Process {
@@ -178,23 +188,33 @@ impl<'a> Processes<'a> {
     /// torchrun reads the `PET_` variables and sets the others again for each process; a bare script reads the others.
     fn torch_variables(&self, number: usize) -> Vec<(&'static str, String)> {
         let first_process = self.first_process.get(number).copied().unwrap_or(self.world_size);
+        let settings = &self.run.gang().shape(number).settings;
+        let port = match settings.env.get("MASTER_PORT").or(self.master_port) {
+            Some(own) => own.fill(|variable| self.value(number, variable)),
+            None => self.addresses.port.to_string(),
+        };
         vec![
             ("MASTER_ADDR", self.leader(number).to_owned()),
-            ("MASTER_PORT", self.addresses.port.to_string()),
+            ("MASTER_PORT", port.clone()),
             ("RANK", first_process.to_string()),
             ("WORLD_SIZE", self.world_size.to_string()),
             ("LOCAL_RANK", "0".to_owned()),
+            // Lightning works out its rank from this, and does not read `RANK`.
+            ("NODE_RANK", number.to_string()),
             ("PET_MASTER_ADDR", self.leader(number).to_owned()),
-            ("PET_MASTER_PORT", self.addresses.port.to_string()),
+            ("PET_MASTER_PORT", port),
             ("PET_NNODES", self.first_process.len().to_string()),
             ("PET_NODE_RANK", number.to_string()),
-            ("PET_NPROC_PER_NODE", self.run.gang().shape(number).settings.processes.to_string()),
+            ("PET_NPROC_PER_NODE", settings.processes.to_string()),
         ]
     }
 
     fn jax_variables(&self, number: usize) -> Vec<(&'static str, String)> {
+        // Rank 0's own address may be filled in only as it starts, too late to give an IPv6 one its brackets; and gRPC
+        // refuses brackets around any other. The coordinator listens on every address.
+        let host = if number == 0 && !self.addresses.is_one_host { "localhost" } else { self.leader(number) };
         vec![
-            ("JAX_COORDINATOR_ADDRESS", format!("{}:{}", self.leader(number), self.addresses.port)),
+            ("JAX_COORDINATOR_ADDRESS", host_and_port(host, self.addresses.port)),
             ("JAX_NUM_PROCESSES", self.first_process.len().to_string()),
             ("JAX_PROCESS_ID", number.to_string()),
         ]
@@ -213,5 +233,16 @@ impl<'a> Processes<'a> {
     pub(crate) fn is_tensorflow_config_too_long(&self) -> bool {
         const LONGEST_VARIABLE: usize = 128 << 10;
         json!(self.tensorflow_cluster).to_string().len() > LONGEST_VARIABLE
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_an_ipv6_address_gets_brackets() {
+        let joined = ["fd00::7", "10.0.0.7", "leader"].map(|host| host_and_port(host, 80));
+        assert_eq!(joined, ["[fd00::7]:80", "10.0.0.7:80", "leader:80"]);
     }
 }

@@ -25,8 +25,8 @@ pub(super) fn files(run: &Run, addresses: &Addresses) -> Vec<(&'static str, Stri
         add_host("localhost", members(gang).map(|member| member.processes).sum());
     } else {
         for member in members(gang).filter(|member| member.processes > 0) {
-            // mpirun knows its own host name, and starts those processes without ssh.
-            let host = if member.rank == 0 { &run.host_name(0) } else { &addresses.peers[member.rank].host };
+            // mpirun starts these processes without ssh. With `hostNetwork`, the pod's host name is not rank 0's own.
+            let host = if member.rank == 0 { "localhost" } else { &addresses.peers[member.rank].host };
             add_host(host, member.processes);
         }
     }
@@ -61,11 +61,10 @@ pub(super) fn variables(addresses: &Addresses) -> Vec<(&'static str, String)> {
             ("PRTE_MCA_prte_keep_fqdn_hostnames", "true"),
             ("OMPI_MCA_plm_rsh_args", SSH_ARGUMENTS),
             ("PRTE_MCA_plm_ssh_args", SSH_ARGUMENTS),
-            ("HYDRA_LAUNCH_EXTRA_ARGS", SSH_ARGUMENTS),
+            ("HYDRA_LAUNCHER_EXTRA_ARGS", SSH_ARGUMENTS),
             ("I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS", SSH_ARGUMENTS),
-            // Hydra's workers call back to the launcher, whose host name they cannot resolve.
-            ("HYDRA_IFACE", "eth0"),
-            ("I_MPI_HYDRA_IFACE", "eth0"),
+            // MPICH would put all of rank 0's variables over each worker's own.
+            ("HYDRA_ENV", "none"),
         ]);
     }
     variables.into_iter().map(|(name, value)| (name, value.to_owned())).collect()

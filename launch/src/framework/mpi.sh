@@ -32,6 +32,91 @@ LogLevel ERROR
 END
 }
 
+# sshd has no switch for either of these, and its own messages would come only at each login.
+check_root() {
+  [ "$(status_field self Uid:)" = 0 ] || return 0
+  # Bits 6, 7 and 18.
+  if [ $((0x$(status_field self CapEff:) & 0x400c0)) != $((0x400c0)) ]; then
+    echo "podwright: as root, sshd needs the capabilities SETGID, SETUID and SYS_CHROOT" >&2
+    echo "podwright: add them in the role's \`pod\`, or run all ranks as another user" >&2
+    exit 1
+  fi
+  # sshd refuses even a key for an account whose password begins with "!". "*" matches no password either.
+  accounts=$(cat /etc/shadow 2>/dev/null) || return 0
+  case $accounts in
+    root:!*) printf 'root:*:%s\n' "${accounts#root:*:}" >/etc/shadow || fail "root is locked; run \`usermod -p '*' root\` in the image" ;;
+  esac
+}
+
+# status_field PID NAME: the first value.
+status_field() {
+  while read -r name value _; do
+    [ "$name" != "$2" ] || { echo "$value" && break; }
+  done <"/proc/$1/status"
+} 2>/dev/null
+
+# The pod may share its list of processes with other containers, or with the node.
+own_processes() {
+  for folder in /proc/[0-9]*; do
+    # shellcheck disable=SC3013 # dash, bash and busybox have -ef
+    if [ "$folder/ns/mnt" -ef /proc/self/ns/mnt ]; then echo "${folder#/proc/}"; fi
+  done
+}
+
+has_mpi_rank() {
+  case $(cat "/proc/$1/environ") in
+    *OMPI_COMM_WORLD_RANK=* | *PMI_RANK=*) true ;;
+    *) false ;;
+  esac
+} 2>/dev/null
+
+is_mpirun_running() {
+  for pid in $(own_processes); do
+    case $(status_field "$pid" Name:) in mpirun* | mpiexec* | orterun | prterun) return 0 ;; esac
+  done
+  return 1
+}
+
+# Each pod passes SIGTERM to its own MPI processes: mpirun would kill them a second later, and sshd would just end.
+# Their children, such as data loaders, are left to them. Sets `daemons` to the processes that started them.
+signal_mpi_processes() {
+  ranks='' daemons=''
+  for pid in $(own_processes); do
+    if has_mpi_rank "$pid" && parent=$(status_field "$pid" PPid:) && ! has_mpi_rank "$parent"; then
+      ranks="$ranks $pid" daemons="$daemons $parent"
+    fi
+  done
+  for pid in $ranks; do kill -TERM "$pid" 2>/dev/null || true; done
+}
+
+stop_launcher() {
+  if is_mpirun_running; then signal_mpi_processes; else kill -TERM "$command" 2>/dev/null || true; fi
+  wait "$command" || true
+  exit 143
+}
+
+# A daemon lasts until the whole job has ended. If it ended sooner, mpirun would kill the processes that still save.
+stop_worker() {
+  signal_mpi_processes
+  for pid in $daemons; do
+    while kill -0 "$pid" 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+  done
+  exit 143
+}
+
+# That of the default route, or else of the first.
+network_interface() {
+  first=
+  while read -r name destination _; do
+    case $destination in
+      Destination) ;;
+      00000000) echo "$name" && return ;;
+      *) first=${first:-$name} ;;
+    esac
+  done </proc/net/route
+  echo "$first"
+}
+
 launch() {
   workers=$(cat "${0%/*}/mpi-workers")
   [ -z "$workers" ] || configure_ssh
@@ -49,11 +134,19 @@ launch() {
       sleep 0.2 2>/dev/null || sleep 1
     done
   done
-  exec "$@"
+  # Hydra's workers call back to the launcher, whose host name they cannot resolve.
+  if interface=$(network_interface) && [ -n "$interface" ]; then
+    export HYDRA_IFACE="${HYDRA_IFACE-$interface}" I_MPI_HYDRA_IFACE="${I_MPI_HYDRA_IFACE-$interface}"
+  fi
+  "$@" &
+  command=$!
+  trap 'trap "" TERM; stop_launcher' TERM
+  wait "$command"
 }
 
 serve() {
   sshd=$(PATH=$PATH:/usr/sbin:/sbin:/usr/local/sbin && command -v sshd) || fail "this image has no sshd"
+  check_root
   configure_ssh
   mkdir -p /run/sshd 2>/dev/null || true
   # sshd starts each command with an empty environment, in the user's home.
@@ -62,11 +155,14 @@ serve() {
   cat >>"$home/enter" <<'END'
 cd "$PWD" && eval "$SSH_ORIGINAL_COMMAND"
 END
-  exec "$sshd" -D -e -f /dev/null -p 2222 -h "$home/key" -o "AuthorizedKeysFile $keys/key.pub" \
+  "$sshd" -D -e -f /dev/null -p 2222 -h "$home/key" -o "AuthorizedKeysFile $keys/key.pub" \
     -o "ForceCommand /bin/sh $home/enter" -o "StrictModes no" -o "PidFile none" -o "LogLevel ERROR" \
-    -o "PasswordAuthentication no" -o "ChallengeResponseAuthentication no" -o "MaxStartups 1000"
+    -o "PasswordAuthentication no" -o "ChallengeResponseAuthentication no" -o "MaxStartups 1000" &
+  trap 'trap "" TERM; stop_worker' TERM
+  wait $!
 }
 
+trap 'exit 143' TERM
 case $task in
   launch) launch "$@" ;;
   serve) serve ;;

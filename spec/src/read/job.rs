@@ -75,6 +75,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
     }
     check_pins(reader, &job);
     check_processes(reader, &job);
+    reader.warnings.extend(crate::launcher::check_processes_are_started(&job));
     if job.policy.framework == Framework::Tensorflow {
         check_tensorflow_roles(reader, &roles);
     }

@@ -3,6 +3,7 @@
 mod expressions;
 mod images;
 mod import;
+mod launchers;
 mod limits;
 mod merging;
 mod refusals;

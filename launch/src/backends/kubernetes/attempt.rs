@@ -80,6 +80,11 @@ impl AttemptObjects {
         let mut ports = Vec::new();
         if rank == 0 {
             ports.push(json!({"name": "leader", "port": LEADER_PORT}));
+            for port in framework::own_leader_ports(self.run.gang()) {
+                if port != PEER_PORT || !self.has_peer_services() {
+                    ports.push(json!({"name": format!("own-{port}"), "port": port}));
+                }
+            }
         }
         if self.has_peer_services() {
             ports.push(json!({"name": "peer", "port": PEER_PORT}));

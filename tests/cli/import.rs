@@ -61,7 +61,7 @@ fn the_workflow_is_short_and_goes_to_stdout_and_the_notes_to_stderr() {
               dist.all_reduce(total)
               print("sum", total.item())
               dist.destroy_process_group()
-          env: {OMP_NUM_THREADS: "1"}
+          env: {OMP_NUM_THREADS: "1", MASTER_PORT: "23456"}
         roles:
           - name: master
           - name: worker

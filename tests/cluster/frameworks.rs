@@ -103,6 +103,52 @@ fn an_imported_pytorch_job_runs_with_only_its_image_changed() {
     project.on_cluster().run("run").ok().says("[train/master-0] sum 2").says("[train/worker-0] sum 2");
 }
 
+/// Converts the manifest, and puts the workflow in its place.
+fn imported(manifest: &str) -> Project {
+    let project = Project::empty();
+    project.write("podwright.yaml", project.write("job.yaml", manifest).run("import job.yaml").ok().stdout);
+    project.replace("podwright.yaml", "theirs:1", &base("busybox"));
+    project
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn an_imported_pytorch_job_has_kubeflows_ranks_and_port() {
+    let script = "echo $RANK $WORLD_SIZE $PET_NODE_RANK $PET_NNODES $PET_NPROC_PER_NODE $MASTER_PORT $PET_MASTER_PORT
+        if [ $RANK = 0 ]; then echo met | nc -l -p 23456; else until nc -w 2 $MASTER_ADDR 23456 | grep met; do sleep 0.2; done; fi";
+    let container = json!({"name": "pytorch", "image": "theirs:1", "command": ["sh", "-c", script]});
+    let replica = json!({"template": {"spec": {"containers": [container]}}});
+    let spec = json!({"nprocPerNode": "8", "pytorchReplicaSpecs": {"Master": replica, "Worker": replica}});
+    let output = imported(&json!({"kind": "PyTorchJob", "spec": spec}).to_string()).on_cluster().run("run").ok();
+    assert_eq!(output.log("train/master-0")[0], "0 16 0 2 8 23456 23456");
+    assert_eq!(output.log("train/worker-0")[0], "1 16 1 2 8 23456 23456");
+    output.says("[train/worker-0] met");
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn an_imported_train_job_runs_its_initializer_and_then_its_trainer() {
+    let job = |step: &str, name: &str| {
+        let container = json!({"name": name, "image": "theirs:1", "command": ["sh", "-c", "echo got $STORAGE_URI"]});
+        let labels = json!({"trainer.kubeflow.org/trainjob-ancestor-step": step});
+        json!({"name": name, "template": {"metadata": {"labels": labels}, "spec": {"template": {"spec": {"containers": [container]}}}}})
+    };
+    let mut node = job("trainer", "node");
+    node["dependsOn"] = json!([{"name": "model-initializer", "status": "Complete"}]);
+    let jobs = [job("model-initializer", "model-initializer"), node];
+    let runtime = json!({"mlPolicy": {"torch": {}}, "template": {"spec": {"replicatedJobs": jobs}}});
+    let script = "echo $JOB_COMPLETION_INDEX $PET_NODE_RANK $PET_NNODES $PET_NPROC_PER_NODE $PET_MASTER_PORT";
+    let spec = json!({
+        "runtimeRef": {"name": "torch"},
+        "initializer": {"model": {"storageUri": "hf://small"}},
+        "trainer": {"numNodes": 2, "numProcPerNode": 4, "command": ["sh", "-c", script]},
+    });
+    let runtime = json!({"kind": "ClusterTrainingRuntime", "metadata": {"name": "torch"}, "spec": runtime});
+    let output =
+        imported(&format!("{runtime}\n---\n{}", json!({"kind": "TrainJob", "spec": spec}))).on_cluster().run("run");
+    output.ok().says("[model-initializer/initializer-0] got hf://small").says("[train/node-1] 1 1 2 4 29500");
+}
+
 fn rendered(framework: &str, roles: Value) -> Vec<Value> {
     let registry = Registry::start();
     let job = json!({"framework": framework, "defaults": {"image": "scratch", "command": ["x"]}, "roles": roles});

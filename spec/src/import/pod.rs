@@ -16,28 +16,38 @@ pub(super) enum CommandUse {
     Replaced,
 }
 
-pub(super) fn convert(
-    template: &Node,
-    container_name: &str,
-    command_use: CommandUse,
-    role: &mut Map,
-    notes: &mut Notes,
-) -> Result<(), Problem> {
+pub(super) struct PodRules<'a> {
+    /// The name of the container that is the rank.
+    pub container: &'a str,
+    pub command_use: CommandUse,
+    /// The keys of the pod's `spec` that the job has taken over.
+    pub moved_keys: &'a [&'a str],
+    /// The variables that the operator sets over the template's own.
+    pub operator_variables: &'a [&'a str],
+}
+
+/// The container of that name, or else the first.
+pub(super) fn main_container<'a>(template: &'a Node, name: &str) -> Option<&'a Node> {
+    let containers = template.get("spec")?.get("containers")?.items();
+    containers.iter().find(|node| name_of(node) == Some(name)).or(containers.first())
+}
+
+pub(super) fn convert(template: &Node, rules: &PodRules, role: &mut Map, notes: &mut Notes) -> Result<(), Problem> {
     let missing = |what: &str| Problem::at(template.span, format!("this pod template has no {what}"), "add it");
     let mut parts = UnreadKeys::new(template);
     let mut spec = UnreadKeys::new(parts.take("spec").ok_or_else(|| missing("`spec`"))?);
     let containers = spec.items("containers");
-    let position = containers.iter().position(|node| name_of(node) == Some(container_name)).unwrap_or(0);
-    let node = containers.get(position).ok_or_else(|| missing("container"))?;
-    let mut container = UnreadKeys::new(node);
+    let main_node = main_container(template, rules.container).ok_or_else(|| missing("container"))?;
+    let mut container = UnreadKeys::new(main_node);
     // The rest of the container, which stays in Kubernetes' own words.
     let mut main = Map::default();
 
+    spec.skip(rules.moved_keys);
     container.skip(&["name"]);
     role.set("image", Yaml::copy(container.take("image").ok_or_else(|| missing("image"))?));
-    command(&mut container, command_use, role, &mut main, notes);
+    command(&mut container, rules.command_use, role, &mut main, notes);
     copy(&mut container, "workingDir", role);
-    variables(&mut container, role, &mut main);
+    variables(&mut container, rules.operator_variables, role, &mut main, notes);
     if let Some(node) = container.take("resources") {
         resources(node, role, &mut main);
     }
@@ -72,8 +82,8 @@ pub(super) fn convert(
     if !main.is_empty() {
         kept_containers.push(Yaml::Map(main.named("main")));
     }
-    for (other, node) in containers.iter().enumerate() {
-        if other != position {
+    for node in containers {
+        if !std::ptr::eq(node, main_node) {
             kept_containers.push(Yaml::copy(node));
         }
     }
@@ -123,11 +133,21 @@ fn command(container: &mut UnreadKeys, command_use: CommandUse, role: &mut Map, 
     }
 }
 
-fn variables(container: &mut UnreadKeys, role: &mut Map, main: &mut Map) {
+fn variables(
+    container: &mut UnreadKeys,
+    operator_variables: &[&str],
+    role: &mut Map,
+    main: &mut Map,
+    notes: &mut Notes,
+) {
     let mut kept = Vec::new();
     for variable in container.items("env") {
         let value = variable.get("value");
         match name_of(variable) {
+            Some(name) if operator_variables.contains(&name) => {
+                let hint = "in a role's `env` it would win over Podwright's";
+                notes.add(variable.span, format!("this {name} is left out, since Kubeflow sets its own over it"), hint);
+            }
             Some(name) if variable.get("valueFrom").is_none() && !value.is_some_and(is_expanded) => {
                 role.child("env").set(name, value.map_or_else(|| Yaml::text(""), Yaml::copy));
             }

@@ -29,6 +29,14 @@ impl<'a> UnreadKeys<'a> {
         self.take(key)?.text()
     }
 
+    pub(super) fn count(&mut self, key: &str) -> Result<Option<u32>, Problem> {
+        let Some(node) = self.take(key) else { return Ok(None) };
+        match node.text().map(str::parse) {
+            Some(Ok(count)) => Ok(Some(count)),
+            _ => Err(Problem::at(node.span, format!("`{key}` is not a whole number"), "write one, such as 2")),
+        }
+    }
+
     pub(super) fn items(&mut self, key: &str) -> &'a [Node] {
         self.take(key).map_or(&[], Node::items)
     }

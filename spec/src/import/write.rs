@@ -48,10 +48,6 @@ impl Yaml {
         if let Self::Map(map) = self { map.get(key) } else { None }
     }
 
-    pub(super) fn mentions(&self, words: &[&str]) -> bool {
-        words.iter().any(|word| self.inline().contains(word))
-    }
-
     fn is_empty(&self) -> bool {
         matches!(self, Self::List(items) if items.is_empty()) || matches!(self, Self::Map(map) if map.is_empty())
     }
@@ -154,6 +150,10 @@ impl Map {
 
     pub(super) fn set(&mut self, key: &str, value: Yaml) {
         self.0.insert(key.to_owned(), value);
+    }
+
+    pub(super) fn extend(&mut self, other: Map) {
+        self.0.extend(other.0);
     }
 
     /// Adds a manifest's entries as they are.

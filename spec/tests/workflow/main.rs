@@ -3,6 +3,7 @@
 mod expressions;
 mod images;
 mod import;
+mod import_train_job;
 mod launchers;
 mod limits;
 mod merging;

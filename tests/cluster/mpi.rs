@@ -2,14 +2,15 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{OnCluster, Project};
+use crate::harness::{OnCluster, Project, eventually};
+use crate::rank_pods;
 
 /// Two pods on two nodes. `defaults` holds more of their keys.
 fn mpi_job(image: &str, mut defaults: Value, script: &str) -> OnCluster {
     defaults["image"] = json!(format!("{{bases}}/{image}:1"));
     defaults["workspaces"] = json!(["code"]);
     let roles = json!([
-        {"name": "launcher", "command": ["mpirun", "python3", "main.py"], "env": {"OWN": "first"}},
+        {"name": "launcher", "command": "mpirun python3 main.py", "env": {"OWN": "first"}},
         {"name": "worker", "env": {"OWN": "second"}},
     ]);
     let job = json!({"framework": "mpi", "spread": true, "timeout": "5m", "defaults": defaults, "roles": roles});
@@ -50,6 +51,30 @@ fn open_mpis_processes_on_every_pod_get_sigterm_and_time_to_save() {
 #[ignore = "slow; needs the test cluster"]
 fn slow_mpichs_processes_on_every_pod_get_sigterm_and_time_to_save() {
     saves_when_cancelled("mpich");
+}
+
+const ALL_END_WHEN_ONE_IS_STOPPED: &str = r#"
+import signal, time
+from mpi4py import MPI
+
+stops = []
+signal.signal(signal.SIGTERM, lambda *_: stops.append(1))
+MPI.COMM_WORLD.barrier()
+print("ready")
+while not MPI.COMM_WORLD.allreduce(len(stops)):
+    time.sleep(0.2)
+"#;
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn processes_that_exit_with_zero_because_a_worker_was_deleted_are_no_success() {
+    let cluster = mpi_job("mpi", json!({}), ALL_END_WHEN_ONE_IS_STOPPED);
+    // With no supervisor, only rank 0's own exit code can tell.
+    cluster.spawn("run").wait_for("ready").signal("KILL").finish();
+    cluster.kubectl("delete pods -l podwright.io/rank=1 --wait=false");
+    eventually("rank 0's end", || (rank_pods(&cluster)[0]["status"]["phase"] != "Running").then_some(()));
+    assert!(cluster.kubectl("logs -l podwright.io/rank=0").contains("was stopped before the command ended"));
+    cluster.run("run").exits(1).says("rank 1 (worker-0)");
 }
 
 /// Debian builds mpi4py only for Open MPI. The numbers are MPICH's handles.

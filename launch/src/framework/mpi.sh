@@ -13,6 +13,10 @@ fail() {
   exit 127
 }
 
+pause() {
+  sleep 0.2 2>/dev/null || sleep 1
+}
+
 # ssh refuses a key that others can read, as they can in a mounted Secret.
 configure_ssh() {
   command -v ssh >/dev/null || fail "this image has no ssh client"
@@ -90,16 +94,19 @@ signal_mpi_processes() {
 }
 
 stop_launcher() {
-  if is_mpirun_running; then signal_mpi_processes; else kill -TERM "$command" 2>/dev/null || true; fi
+  signal_mpi_processes
+  while is_mpirun_running; do pause; done
+  kill -TERM "$command" 2>/dev/null || true
   wait "$command" || true
   exit 143
 }
 
 # A daemon lasts until the whole job has ended. If it ended sooner, mpirun would kill the processes that still save.
 stop_worker() {
+  kill -TERM "$listener" 2>/dev/null || true
   signal_mpi_processes
   for pid in $daemons; do
-    while kill -0 "$pid" 2>/dev/null; do sleep 0.2 2>/dev/null || sleep 1; done
+    while kill -0 "$pid" 2>/dev/null; do pause; done
   done
   exit 143
 }
@@ -131,7 +138,7 @@ launch() {
       [ "$(date +%s)" -lt "$deadline" ] || fail "cannot reach $worker: $answer"
       tries=$((tries + 1))
       [ $((tries % 30)) != 0 ] || echo "podwright: still waiting for $worker: $answer" >&2
-      sleep 0.2 2>/dev/null || sleep 1
+      pause
     done
   done
   # Hydra's workers call back to the launcher, whose host name they cannot resolve.
@@ -142,6 +149,14 @@ launch() {
   command=$!
   trap 'trap "" TERM; stop_launcher' TERM
   wait "$command"
+  trap 'exit 143' TERM
+  # If one worker is told to stop, all processes may save and exit with 0. Such a worker no longer answers.
+  for worker in $workers; do
+    if ! answer=$(ssh -F "$home/config" -n "$worker" true 2>&1); then
+      echo "podwright: $worker was stopped before the command ended: $answer" >&2
+      exit 1
+    fi
+  done
 }
 
 serve() {
@@ -158,8 +173,9 @@ END
   "$sshd" -D -e -f /dev/null -p 2222 -h "$home/key" -o "AuthorizedKeysFile $keys/key.pub" \
     -o "ForceCommand /bin/sh $home/enter" -o "StrictModes no" -o "PidFile none" -o "LogLevel ERROR" \
     -o "PasswordAuthentication no" -o "ChallengeResponseAuthentication no" -o "MaxStartups 1000" &
+  listener=$!
   trap 'trap "" TERM; stop_worker' TERM
-  wait $!
+  wait "$listener"
 }
 
 trap 'exit 143' TERM

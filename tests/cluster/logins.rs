@@ -198,6 +198,17 @@ fn a_plugin_whose_token_is_about_to_expire_is_run_once() {
 
 #[test]
 #[ignore = "needs the test cluster"]
+fn a_plugin_is_run_again_once_its_token_has_expired() {
+    let site = Site::new();
+    let status = json!({"token": site.token("only"), "expirationTimestamp": "2020-01-01T00:00:00Z"});
+    site.replace_file("credential", &exec_credential(status));
+    site.log_in(plugin_user(&site.cluster));
+    site.cluster.run("status").ok();
+    assert!(plugin_runs(&site.cluster) >= 2);
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
 fn an_x509_v1_client_certificate_is_taken_from_a_file_or_a_plugin() {
     let site = Site::new();
     let openssl = |line: &str| shell(site.cluster.tool("openssl").args(line.split(' ')));

@@ -107,7 +107,7 @@ fn slow_mpich_sums_with_each_pods_own_variables_a_locked_root_and_no_eth0() {
 #[ignore = "slow; needs the test cluster"]
 fn slow_open_mpi_runs_on_the_nodes_own_network() {
     let script = "import os; from mpi4py import MPI; os.write(1, f'sum {MPI.COMM_WORLD.allreduce(1)}\\n'.encode())";
-    let defaults = json!({"pod": {"spec": {"hostNetwork": true}}, "env": {"OMPI_MCA_btl_tcp_if_include": "eth0"}});
+    let defaults = json!({"pod": {"spec": {"hostNetwork": true, "dnsPolicy": "ClusterFirstWithHostNet"}}, "env": {"OMPI_MCA_btl_tcp_if_include": "eth0"}});
     mpi_job("mpi", defaults, script).run("run").ok().says("sum 2");
 }
 

@@ -19,11 +19,12 @@ kind: Role
 metadata: {name: podwright-extras}
 rules:
   # --detach: the supervisor's Job and its account, which can get no right that this one lacks.
-  - {apiGroups: [batch], resources: [jobs], verbs: [create]}
+  - {apiGroups: [batch], resources: [jobs], verbs: [create, get]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
   # MPI: each attempt's ssh keys.
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
   # Gang schedulers.
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [delete]}
+  # `get` and `list` are only to say why Kueue holds a gang or a supervisor.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, delete]}

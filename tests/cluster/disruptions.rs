@@ -9,10 +9,10 @@ use crate::harness::{OnCluster, REPOSITORY, eventually, shell};
 use crate::{UNTIL_GO, go, rank_pods, script_job};
 
 /// Undoes itself, also when the test fails.
-struct Outage(String);
+pub(crate) struct Outage(String);
 
 impl Outage {
-    fn begin(what: &str) -> Self {
+    pub(crate) fn begin(what: &str) -> Self {
         shell(Command::new(format!("{REPOSITORY}/tests/cluster/cluster")).args(format!("stop-{what}").split(' ')));
         Self(format!("start-{what}"))
     }
@@ -57,6 +57,10 @@ fn survives_a_lost_node(cluster: &OnCluster, line: &str, before_the_loss: impl F
         assert!(pod["spec"]["nodeName"] != node && delay <= 60);
     }
     drop(outage);
+    wait_until_ready(cluster, &node);
+}
+
+pub(crate) fn wait_until_ready(cluster: &OnCluster, node: &str) {
     cluster.kubectl(&format!("wait node/{node} --for=condition=Ready --timeout=120s"));
     eventually("the node's taints to go", || {
         cluster.kubectl("get nodes -o jsonpath={..taints}").is_empty().then_some(())

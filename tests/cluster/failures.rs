@@ -29,7 +29,7 @@ fn a_rank_that_exits_7_is_named_and_every_log_stays() {
 #[ignore = "needs the test cluster"]
 fn ranks_that_die_of_a_peer_are_not_blamed() {
     // Rank 0 fails as soon as its connection to rank 1 ends.
-    let script = "if [ $PODWRIGHT_RANK = 0 ]; then sleep 600 | { nc -l -p $PODWRIGHT_PORT; sleep 0.3; echo connection reset; kill -USR1 1; } & trap 'exit 1' USR1; wait; fi
+    let script = "if [ $PODWRIGHT_RANK = 0 ]; then sleep 600 | { nc -l -p $PODWRIGHT_PORT; sleep 0.3; echo connection reset; kill -USR1 $$; } & trap 'exit 1' USR1; wait; fi
         until echo hello | nc $PODWRIGHT_LEADER $PODWRIGHT_PORT -e true; do sleep 0.2; done; echo the real fault; exit 1";
     script_job(json!({}), json!({"replicas": 2}), script)
         .run("run")

@@ -3,10 +3,10 @@
 use serde_json::json;
 
 use crate::harness::{OnCluster, eventually, suite_setting};
-use crate::{IDLE, kubectl_with, rank_pods, script_job};
+use crate::{IDLE, create_cluster_wide, rank_pods, script_job};
 
 /// Runs the job before and after `install`, and returns what `inspect` sees while it is queued.
-fn queued<T>(cluster: &OnCluster, crd: &str, install: impl FnOnce(), inspect: impl FnOnce() -> T) -> T {
+pub(crate) fn queued<T>(cluster: &OnCluster, crd: &str, install: impl FnOnce(), inspect: impl FnOnce() -> T) -> T {
     cluster.kubectl(&format!("delete crd {crd} --ignore-not-found"));
     let group = crd.split_once('.').unwrap().1;
     eventually("the group's removal", || (!cluster.kubectl("api-versions").contains(group)).then_some(()));
@@ -27,11 +27,11 @@ fn queued<T>(cluster: &OnCluster, crd: &str, install: impl FnOnce(), inspect: im
 #[test]
 #[ignore = "needs the test cluster and the schedulers' CRDs"]
 fn volcano_and_coscheduling_get_a_pod_group_that_their_crds_accept() {
-    for (gang, crd, spec, link, name) in [
+    for (gang, crd, mut spec, link, name) in [
         (
             json!({"scheduler": "volcano", "queue": "q"}),
             "podgroups.scheduling.volcano.sh",
-            json!({"minMember": 2, "queue": "q"}),
+            json!({"minMember": 2, "queue": "q", "minResources": {"cpu": "1500m", "memory": "2147483648"}}),
             "/annotations/scheduling.k8s.io~1group-name",
             "volcano",
         ),
@@ -43,50 +43,22 @@ fn volcano_and_coscheduling_get_a_pod_group_that_their_crds_accept() {
             "mine",
         ),
     ] {
-        let cluster = script_job(json!({"gang": gang}), json!({"replicas": 2}), IDLE);
+        let over = json!({"index": 1, "resources": {"cpu": "500m"}});
+        let role = json!({"replicas": 2, "resources": {"cpu": 1, "memory": "1Gi"}, "overrides": [over]});
+        let cluster = script_job(json!({"gang": gang, "priorityClass": "CLASS"}), role, IDLE);
+        cluster.replace("podwright.yaml", "CLASS", &cluster.namespace);
+        create_cluster_wide(
+            &cluster,
+            json!({"apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "value": -5}),
+        );
+        if name == "volcano" {
+            spec["priorityClassName"] = json!(cluster.namespace);
+        }
         let file = format!("{}/crds/{}-podgroups.yaml", suite_setting("SHARED"), gang["scheduler"].as_str().unwrap());
         let install = || drop(cluster.kubectl(&format!("create -f {file}")));
         let (group, pods) = queued(&cluster, crd, install, || (cluster.objects(crd).remove(0), rank_pods(&cluster)));
         assert_eq!(group["spec"], spec);
         assert!(pods.iter().all(|pod| pod["metadata"].pointer(link) == Some(&group["metadata"]["name"])
             && pod["spec"]["schedulerName"] == name));
-    }
-}
-
-#[test]
-#[ignore = "needs the test cluster"]
-fn a_gang_queued_in_kueue_is_cancelled_with_its_workload() {
-    const CRD: &str = "workloads.kueue.x-k8s.io";
-    // What Kueue's webhook would add to each pod.
-    let pod = json!({"metadata": {"finalizers": ["kueue.x-k8s.io/managed"]}, "spec": {"schedulingGates": [{"name": "kueue.x-k8s.io/admission"}]}});
-    let cluster =
-        script_job(json!({"gang": {"scheduler": "kueue", "queue": "q"}}), json!({"replicas": 2, "pod": pod}), IDLE);
-    let stand_in = json!({
-        "apiVersion": "apiextensions.k8s.io/v1",
-        "kind": "CustomResourceDefinition",
-        "metadata": {"name": CRD, "annotations": {"api-approved.kubernetes.io": "unapproved"}},
-        "spec": {
-            "group": "kueue.x-k8s.io",
-            "scope": "Namespaced",
-            "names": {"kind": "Workload", "plural": "workloads"},
-            "versions": [{"name": "v1beta2", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}}],
-        },
-    });
-    let install = || drop(kubectl_with(&cluster, "create -f -", &stand_in.to_string()));
-    queued(&cluster, CRD, install, || {
-        let metadata = rank_pods(&cluster).remove(0)["metadata"].take();
-        assert_eq!(
-            [
-                &metadata["labels"]["kueue.x-k8s.io/queue-name"],
-                &metadata["annotations"]["kueue.x-k8s.io/pod-group-total-count"]
-            ],
-            ["q", "2"]
-        );
-        let workload = json!({"apiVersion": "kueue.x-k8s.io/v1beta2", "kind": "Workload", "metadata": {"name": metadata["labels"]["kueue.x-k8s.io/pod-group-name"]}});
-        kubectl_with(&cluster, "create -f -", &workload.to_string());
-    });
-    // Kueue would now take its finalizers away.
-    for pod in cluster.kubectl("get pods -o name").lines() {
-        cluster.kubectl(&format!(r#"patch {pod} --type=merge -p {{"metadata":{{"finalizers":null}}}}"#));
     }
 }

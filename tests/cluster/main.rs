@@ -5,13 +5,17 @@ mod harness;
 
 mod containers;
 mod disruptions;
+mod endings;
 mod entrypoints;
 mod failures;
 mod frameworks;
 mod gang_schedulers;
+mod kueue;
 mod logins;
+mod logs;
 mod mpi;
 mod placement;
+mod starts;
 mod unattended;
 
 use std::io::Write;
@@ -80,4 +84,13 @@ fn go(cluster: &OnCluster, pod: &Value) {
     cluster.kubectl(&format!("exec {} -- touch /dev/shm/go", pod["metadata"]["name"].as_str().unwrap()));
 }
 
-const UNTIL_GO: &str = "until [ -e /dev/shm/go ]; do sleep 0.1; done";
+/// A shell reports a `sleep` that is stopped with it.
+const UNTIL_GO: &str = "until [ -e /dev/shm/go ]; do sleep 0.1; done 2>/dev/null";
+
+/// Creates an object that is in no namespace. It is named after the test's, and goes with it.
+fn create_cluster_wide(cluster: &OnCluster, mut object: Value) {
+    let uid = cluster.kubectl(&format!("get namespace {} -o jsonpath={{.metadata.uid}}", cluster.namespace));
+    let owner = json!({"apiVersion": "v1", "kind": "Namespace", "name": cluster.namespace, "uid": uid});
+    object["metadata"] = json!({"name": cluster.namespace, "ownerReferences": [owner]});
+    kubectl_with(cluster, "create -f -", &object.to_string());
+}

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use serde_json::{Value, json};
 
-use crate::harness::{AWKWARD_TEXT_JOB, Project, assert_awkward_text_arrived, shell};
+use crate::harness::{AWKWARD_TEXT_JOB, Project, assert_awkward_text_arrived, eventually, shell};
 use crate::{assert_all_ended, base, kubectl_with, rank_pods};
 
 fn distinct(values: Vec<Value>) -> usize {
@@ -100,6 +100,37 @@ fn workers_get_machines_of_their_own() {
     let summary = cluster.summary(&format!("run --set base={}", base("busybox")));
     assert_eq!(summary.ranks("by-name", "node"), ["node2", "node1"]);
     assert_eq!([distinct(summary.ranks("apart", "node")), distinct(summary.ranks("alone", "node"))], [3, 2]);
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn no_rank_takes_the_node_that_a_more_constrained_one_needs() {
+    let selects = json!({"index": 2, "nodeSelector": {"kubernetes.io/hostname": "node2"}});
+    for (apart, last) in [("spread", json!({"index": 2, "node": "node2"})), ("exclusive", selects)] {
+        // The free ranks want that node too.
+        let preference = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": ["node2"]}]});
+        let preferred = json!({"preferredDuringSchedulingIgnoredDuringExecution": vec![json!({"weight": 100, "preference": preference}); 3]});
+        let role =
+            json!({"replicas": 3, "overrides": [last], "pod": {"spec": {"affinity": {"nodeAffinity": preferred}}}});
+        let cluster = crate::script_job(json!({apart: true}), role, crate::IDLE);
+        let mut running = cluster.spawn("run");
+        let nodes = eventually("a node for each rank", || {
+            let nodes: Vec<Value> = rank_pods(&cluster).iter().map(|pod| pod["spec"]["nodeName"].clone()).collect();
+            assert!(!nodes.iter().take(2).any(|node| node == "node2"), "{apart}: {nodes:?}");
+            (nodes.len() == 3 && nodes.iter().all(Value::is_string)).then_some(nodes)
+        });
+        assert_eq!((nodes[2].clone(), distinct(nodes)), (json!("node2"), 3));
+        running.signal("INT").finish().exits(130);
+    }
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_rank_that_is_held_back_gives_the_reason_of_the_one_that_goes_first() {
+    let role = json!({"replicas": 2, "overrides": [{"index": 1, "nodeSelector": {"disk": "absent"}}]});
+    let cluster = crate::script_job(json!({"spread": true, "startTimeout": "4s"}), role, crate::IDLE);
+    cluster.run("run").exits(1).says("rank-1 must get its node first: ").says("didn't match Pod's node affinity");
+    assert_eq!(rank_pods(&cluster).len(), 0);
 }
 
 #[test]

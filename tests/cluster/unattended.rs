@@ -55,7 +55,7 @@ fn replace_and_cancel_end_live_runs_from_any_machine() {
 }
 
 /// Swaps the administrator for an account with these of the documented roles.
-fn act_as_account(cluster: &mut OnCluster, roles: &[&str]) {
+pub(crate) fn act_as_account(cluster: &mut OnCluster, roles: &[&str]) {
     cluster.kubectl(&format!("apply -f {}", Path::new(REPOSITORY).join("deploy/rbac.yaml").display()));
     cluster.kubectl("create serviceaccount ci");
     for role in roles {

@@ -14,7 +14,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::client::{self, Connection};
-use super::server_messages::{Denial, denial};
+use super::server_messages::{Denial, WebhookFault, denial, webhook_fault};
 use crate::error::{Error, ErrorKind};
 use crate::names::is_name;
 use crate::stored::to_json;
@@ -95,6 +95,10 @@ impl Cluster {
                     self.has_answered.store(true, Ordering::Relaxed);
                     return Ok(value);
                 }
+                // The server has answered. The supervisor tries again, and meanwhile keeps its own time limits.
+                Ok(Err(kube::Error::Api(status))) if webhook_fault(&status.message).is_some() => {
+                    return Err(self.explain(action, &kube::Error::Api(status)));
+                }
                 Ok(Err(error)) => self.explain(action, &error),
                 Err(_) => self.unavailable(action, "it does not answer"),
             };
@@ -122,6 +126,16 @@ impl Cluster {
             }
         };
         let refused = |hint: &str| Error::new(format!("cannot {action}: {}", status.message), hint);
+        match webhook_fault(&status.message) {
+            Some(WebhookFault::Failing) => {
+                let message = format!("cannot {action}: an admission webhook is failing: {}", status.message);
+                return Error::transient(message, "tell the cluster's administrator");
+            }
+            Some(WebhookFault::Denies) => {
+                return refused("meet the webhook's rule; `podwright render` shows the objects");
+            }
+            None => {}
+        }
         match status.code {
             409 | 429 | 500.. => self.unavailable(action, &status.message),
             401 => logged_out(action, "the cluster does not accept the login, which may have expired"),
@@ -136,6 +150,7 @@ impl Cluster {
                     refused("give the role a `pod` with the securityContext that the namespace requires")
                 }
                 Denial::NoSuchServiceAccount => refused("check `kubernetes.serviceAccount`"),
+                Denial::NoSuchPriorityClass => refused("check `priorityClass` against `kubectl get priorityclasses`"),
                 Denial::MissingRight => refused("the account needs the rights in deploy/rbac.yaml"),
             },
             404 => refused("check --namespace"),
@@ -161,6 +176,15 @@ impl Cluster {
                 return Ok(items);
             }
         }
+    }
+
+    /// For kinds that have no type here. `None` if there is nothing at the path.
+    pub(super) async fn get_path<T: DeserializeOwned>(&self, action: &str, path: &str) -> Result<Option<T>, Error> {
+        let ask = async || {
+            let request = http::Request::get(path).body(Vec::new()).map_err(kube::Error::HttpError)?;
+            none_on_status(404, self.client.request(request).await)
+        };
+        self.call(action, ask).await
     }
 
     fn requests(&self, api_version: &str, kind: &str) -> Request {

@@ -9,11 +9,15 @@ use std::sync::Arc;
 use podwright_spec::Framework;
 use serde_json::{Value, json};
 
+use super::api::Cluster;
+use super::kueue::PriorityKind;
 use super::objects::{CONFIG_MAP_LIMIT, HEADLESS, KEYS, OWN_ADDRESS, SHARED, object, selector};
+use super::placement::Placement;
 use super::{gang_scheduler, pod};
 use crate::backend::Manifests;
 use crate::error::Error;
 use crate::framework::{self, Addresses, LEADER_PORT, PEER_PORT, Peer, Processes, SHARED_MOUNT, STORAGE_MOUNT, mpi};
+use crate::rank::RankId;
 use crate::record::Run;
 
 pub(super) struct AttemptObjects {
@@ -21,6 +25,10 @@ pub(super) struct AttemptObjects {
     addresses: Addresses,
     /// The ConfigMap, the Secret and the PodGroup.
     other_than_services: Vec<Value>,
+    placement: Placement,
+    /// The nodes that the pods prefer to stay off, the most avoided first.
+    pub blamed_nodes: Vec<String>,
+    priority_kind: PriorityKind,
 }
 
 impl AttemptObjects {
@@ -43,7 +51,26 @@ impl AttemptObjects {
             objects.push(object(run, "v1", "Secret", &run.object_name(attempt, KEYS), body));
         }
         objects.extend(gang_scheduler::pod_group(run, attempt));
-        Ok(Self { run: Arc::clone(run), addresses, other_than_services: objects })
+        Ok(Self {
+            run: Arc::clone(run),
+            addresses,
+            other_than_services: objects,
+            placement: Placement::new(run.gang()),
+            blamed_nodes: Vec::new(),
+            priority_kind: if gang_scheduler::is_kueue(run) { PriorityKind::Both } else { PriorityKind::Pod },
+        })
+    }
+
+    /// Until this is called, pods under Kueue name both kinds of priority class.
+    pub(super) async fn find_priority_kind(&mut self, cluster: &Cluster) -> Result<(), Error> {
+        if let Some(class) =
+            self.run.gang().policy.priority_class.as_ref().filter(|_| gang_scheduler::is_kueue(&self.run))
+        {
+            self.priority_kind = PriorityKind::Pod;
+            let pod = self.first_pods(vec![0]).next().unwrap_or_default();
+            self.priority_kind = PriorityKind::find(cluster, class, &pod).await?;
+        }
+        Ok(())
     }
 
     /// What must exist before the pods do.
@@ -54,12 +81,24 @@ impl AttemptObjects {
 
     /// One object of each kind and shape.
     pub(super) fn samples(&self) -> impl Iterator<Item = Value> + Send {
-        self.shared_with_services(1).chain(self.pods(self.run.gang().first_rank_of_each_shape()))
+        self.shared_with_services(1).chain(self.first_pods(self.run.gang().first_rank_of_each_shape()))
     }
 
-    pub(super) fn pods(&self, ranks: Vec<usize>) -> impl Iterator<Item = Value> + Send {
+    pub(super) fn pods(&self, ranks: Vec<RankId>) -> impl Iterator<Item = (RankId, Value)> + Send {
         let processes = Processes::new(&self.run, &self.addresses);
-        ranks.into_iter().map(move |rank| pod::pod(&self.run, self.addresses.attempt, rank, processes.of_rank(rank)))
+        ranks.into_iter().map(move |id| {
+            let mut pod = pod::pod(&self.run, id, processes.of_rank(id.rank));
+            self.placement.steer(&mut pod, id.rank, &self.blamed_nodes);
+            if let Some(class) = &self.run.gang().policy.priority_class {
+                self.priority_kind.apply(&mut pod, class);
+            }
+            (id, pod)
+        })
+    }
+
+    fn first_pods(&self, ranks: Vec<usize>) -> impl Iterator<Item = Value> + Send {
+        let ids = ranks.into_iter().map(|rank| RankId::new(self.addresses.attempt, rank)).collect();
+        self.pods(ids).map(|(_, pod)| pod)
     }
 
     fn shared_with_services(&self, ranks: usize) -> impl Iterator<Item = Value> + Send {
@@ -100,7 +139,7 @@ impl AttemptObjects {
 
 impl Manifests for AttemptObjects {
     fn objects(&self) -> Box<dyn Iterator<Item = Value> + '_> {
-        Box::new(self.shared().chain(self.pods((0..self.run.gang().ranks.len()).collect())))
+        Box::new(self.shared().chain(self.first_pods((0..self.run.gang().ranks.len()).collect())))
     }
 }
 

@@ -2,61 +2,151 @@
 
 use std::time::{Duration, Instant};
 
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
+use kube::api::{ListParams, Patch, PatchParams};
 use podwright_spec::{Framework, Scheduler};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::api::Cluster;
-use super::gang_scheduler::api_group;
+use super::events::last_warning;
+use super::gang_scheduler::{api_group, is_kueue};
+use super::kueue::{QUEUE_LABEL, Workload};
 use super::objects::{labels, object};
+use super::pod_facts::PodFacts;
+use super::rank_status::blocker_and_detail;
 use super::{pod, record};
 use crate::backend::INTERNAL_COMMAND;
 use crate::error::Error;
+use crate::observer::Observer;
 use crate::plan::SupervisorImage;
 use crate::record::Run;
 
 pub(crate) const SUPERVISOR_TASK: &str = "supervise-cluster";
 const START_WITHIN: Duration = Duration::from_secs(120);
+const LOOK_FOR_REASON_EVERY: Duration = Duration::from_secs(3);
 const LABEL: &str = "podwright.io/supervisor";
 
 /// Returns once the supervisor runs, or the run has ended.
-pub(super) async fn start_supervisor(cluster: &Cluster, run: &Run, image: &SupervisorImage) -> Result<(), Error> {
+pub(super) async fn start_supervisor(
+    cluster: &Cluster,
+    run: &Run,
+    image: &SupervisorImage,
+    observer: &dyn Observer,
+) -> Result<(), Error> {
     let Some(owner) = record::fetch(cluster, &run.name).await? else { return Ok(()) };
-    for object in objects(run, &cluster.namespace, image) {
+    // An account can pass on only the rights that it has, and the supervisor can do without this one.
+    let may_read_workloads = is_kueue(run) && Workload::of_attempt(cluster, run, 1).await.is_ok();
+    let [account, role, binding, job] = objects(run, &cluster.namespace, image, rules(run, may_read_workloads));
+    for object in [account, role, binding] {
         cluster.create::<IgnoredAny>(object, Some(&owner)).await?;
     }
+    let name = run.object_name(0, "supervisor");
+    let mut job = cluster.create::<Job>(job, Some(&owner)).await?.unwrap_or_default();
     let began = Instant::now();
-    let params = ListParams::default().labels(&format!("{LABEL}={}", run.id));
+    let mut looked_at = Instant::now();
+    let mut reason = None;
     loop {
-        let phases = cluster.list_all(params.clone(), |pod: Pod| pod.status?.phase).await?;
-        if phases.iter().any(|phase| phase == "Running" || phase == "Succeeded") {
+        let pods = supervisor_pods(cluster, run).await?;
+        if pods.iter().any(|pod| matches!(pod.status.phase.as_deref(), Some("Running" | "Succeeded"))) {
             return Ok(());
         }
         let map = record::fetch(cluster, &run.name).await?;
         if map.is_none_or(|map| record::read_status(&map).is_ok_and(|status| status.is_finished())) {
             return Ok(());
         }
+        if looked_at.elapsed() > LOOK_FOR_REASON_EVERY {
+            looked_at = Instant::now();
+            // An account that may not read it knows it only as it was created.
+            let api = cluster.api::<Job>();
+            job = cluster.call("read a Job", || api.get(&name)).await.unwrap_or(job);
+            let latest = reason_for_waiting(cluster, &job, pods.last()).await;
+            if let Some(latest) = latest.filter(|latest| Some(latest) != reason.as_ref()) {
+                observer.note(format!("the supervisor of run {} is waiting: {latest}", run.name));
+                reason = Some(latest);
+            }
+        }
         if began.elapsed() > START_WITHIN {
-            let name = run.object_name(0, "supervisor");
-            let message = format!("the supervisor of run {} has not started", run.name);
-            return Err(Error::new(message, format!("see why with `kubectl describe job {name}`")));
+            let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+            let hint = if pods.is_empty() && is_suspended(&job) {
+                "give that queue room for 10m of cpu and 32Mi of memory, or run without --detach".to_owned()
+            } else {
+                format!("see more with `kubectl describe job {name}`")
+            };
+            return Err(Error::new(format!("the supervisor of run {} has not started{reason}", run.name), hint));
         }
         tokio::time::sleep(Duration::from_millis(300)).await;
     }
 }
 
+async fn supervisor_pods(cluster: &Cluster, run: &Run) -> Result<Vec<PodFacts>, Error> {
+    let params = ListParams::default().labels(&format!("{LABEL}={}", run.id));
+    cluster.list_all(params, |pod: Pod| Some(PodFacts::from(pod))).await
+}
+
+/// Kueue takes every Job in a namespace that has a default queue, and no label lets one go round that.
+fn is_suspended(job: &Job) -> bool {
+    job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true))
+}
+
+async fn reason_for_waiting(cluster: &Cluster, job: &Job, pod: Option<&PodFacts>) -> Option<String> {
+    if let Some(pod) = pod {
+        let (_, detail) = blocker_and_detail(pod);
+        return if detail.is_empty() { last_warning(cluster, pod.metadata.uid.as_ref()?).await } else { Some(detail) };
+    }
+    let uid = job.metadata.uid.as_ref()?;
+    if !is_suspended(job) {
+        return last_warning(cluster, uid).await;
+    }
+    let mut reason = match job.metadata.labels.as_ref().and_then(|labels| labels.get(QUEUE_LABEL)) {
+        Some(queue) => format!("its Job is suspended until Kueue admits it to the queue {queue}"),
+        None => "its Job is suspended, as Kueue does with a Job that is in no queue".to_owned(),
+    };
+    if let Some(delay) = Workload::of_job(cluster, uid).await.and_then(|workload| workload.delay()) {
+        reason += &format!(" ({})", delay.detail);
+    }
+    Some(reason)
+}
+
+/// Whether the Job counts the end of its pod, which it does for a pod with its finalizer.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Tracking {
+    On,
+    Off,
+}
+
+/// A Job waits twice as long after each pod that it has lost, up to ten minutes, and the gang would be on its own
+/// meanwhile. A pod that it does not track is replaced at once. So a supervisor is untracked while it works, and tracked
+/// again for its success. Should either step fail, its replacement is only late, or finds the run finished.
+pub(super) async fn set_tracking(cluster: &Cluster, run: &Run, tracking: Tracking) {
+    const FINALIZER: &str = "batch.kubernetes.io/job-tracking";
+    let patch = Patch::Strategic(match tracking {
+        Tracking::On => json!({"metadata": {"finalizers": [FINALIZER]}}),
+        Tracking::Off => json!({"metadata": {"$deleteFromPrimitiveList/finalizers": [FINALIZER]}}),
+    });
+    let api = cluster.api::<Pod>();
+    let params = PatchParams::default();
+    for pod in supervisor_pods(cluster, run).await.unwrap_or_default() {
+        if let Some(name) = pod.metadata.name.as_ref().filter(|_| !pod.is_deleted() && !pod.has_final_phase()) {
+            _ = cluster.call("update the supervisor's Pod", || api.patch(name, &params, &patch)).await;
+        }
+    }
+}
+
 /// The objects that a dry run can judge. A RoleBinding is refused for as long as its Role does not exist.
 pub(super) fn samples(run: &Run, namespace: &str, image: &SupervisorImage) -> Vec<Value> {
-    objects(run, namespace, image).into_iter().filter(|object| object["kind"] != "RoleBinding").collect()
+    objects(run, namespace, image, rules(run, false))
+        .into_iter()
+        .filter(|object| object["kind"] != "RoleBinding")
+        .collect()
 }
 
 fn rule(group: &str, resource: &str, verbs: &[&str]) -> Value {
     json!({"apiGroups": [group], "resources": [resource], "verbs": verbs})
 }
 
-fn rules(run: &Run) -> Vec<Value> {
+fn rules(run: &Run, may_read_workloads: bool) -> Vec<Value> {
     let mut own_record = rule("", "configmaps", &["get", "list", "watch", "patch"]);
     own_record["resourceNames"] = json!([run.name]);
     let mut rules = vec![
@@ -75,13 +165,14 @@ fn rules(run: &Run) -> Vec<Value> {
         let group = api_group(gang.scheduler);
         rules.push(match gang.scheduler {
             Scheduler::Volcano | Scheduler::Coscheduling => rule(group, "podgroups", &["create", "delete"]),
+            Scheduler::Kueue if may_read_workloads => rule(group, "workloads", &["get", "delete"]),
             Scheduler::Kueue => rule(group, "workloads", &["delete"]),
         });
     }
     rules
 }
 
-fn objects(run: &Run, namespace: &str, image: &SupervisorImage) -> [Value; 4] {
+fn objects(run: &Run, namespace: &str, image: &SupervisorImage, rules: Vec<Value>) -> [Value; 4] {
     const RBAC: &str = "rbac.authorization.k8s.io";
     let name = run.object_name(0, "supervisor");
     let mut pod_labels = labels(run);
@@ -93,7 +184,8 @@ fn objects(run: &Run, namespace: &str, image: &SupervisorImage) -> [Value; 4] {
         "serviceAccountName": name,
         "restartPolicy": "OnFailure",
         "enableServiceLinks": false,
-        "terminationGracePeriodSeconds": 1,
+        // It works on until it is killed, so it still sees why a rank that is drained with it has ended.
+        "terminationGracePeriodSeconds": 5,
         "imagePullSecrets": pod::pull_secrets(run),
         "nodeSelector": image.architecture.as_ref().map(|architecture| json!({"kubernetes.io/arch": architecture})),
         "tolerations": [leave_soon("node.kubernetes.io/not-ready"), leave_soon("node.kubernetes.io/unreachable")],
@@ -114,7 +206,7 @@ fn objects(run: &Run, namespace: &str, image: &SupervisorImage) -> [Value; 4] {
     });
     [
         object(run, "v1", "ServiceAccount", &name, json!({})),
-        object(run, &format!("{RBAC}/v1"), "Role", &name, json!({"rules": rules(run)})),
+        object(run, &format!("{RBAC}/v1"), "Role", &name, json!({"rules": rules})),
         object(run, &format!("{RBAC}/v1"), "RoleBinding", &name, binding),
         object(
             run,

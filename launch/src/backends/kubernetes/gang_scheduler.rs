@@ -1,16 +1,17 @@
 //! Volcano, coscheduling and Kueue, which place all of a gang's pods or none. Each attempt is a group of its own.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::APIGroup;
 use kube::api::DeleteParams;
-use podwright_spec::Scheduler;
+use podwright_spec::{Scheduler, parse_quantity};
 use serde_json::{Value, json};
 
-use super::api::{Cluster, none_on_status};
+use super::api::Cluster;
 use super::objects::{self, GROUP};
+use super::placement::{ResourceRequest, requests, scheduling_spec};
 use crate::error::Error;
-use crate::plan::Shape;
+use crate::plan::{Gang, Shape};
 use crate::record::Run;
 
 /// The most pod shapes in a group: in Kueue 0.19, and in releases before 0.18.
@@ -29,6 +30,10 @@ fn scheduler(run: &Run) -> Option<Scheduler> {
     run.gang().policy.gang.as_ref().map(|gang| gang.scheduler)
 }
 
+pub(super) fn is_kueue(run: &Run) -> bool {
+    scheduler(run) == Some(Scheduler::Kueue)
+}
+
 pub(super) fn pod_group(run: &Run, attempt: u32) -> Option<Value> {
     let gang = run.gang().policy.gang.as_ref()?;
     let version = match gang.scheduler {
@@ -40,8 +45,35 @@ pub(super) fn pod_group(run: &Run, attempt: u32) -> Option<Value> {
     if let Some(queue) = &gang.queue {
         spec["queue"] = json!(queue);
     }
+    if gang.scheduler == Scheduler::Volcano {
+        // Volcano queues and preempts whole groups, by these and not by what their pods say.
+        if let Some(class) = &run.gang().policy.priority_class {
+            spec["priorityClassName"] = json!(class);
+        }
+        let resources = total_requests(run.gang());
+        if !resources.is_empty() {
+            spec["minResources"] = json!(resources);
+        }
+    }
     let api_version = format!("{}/{version}", api_group(gang.scheduler));
     Some(objects::object(run, &api_version, "PodGroup", &run.object_name(attempt, GROUP), json!({"spec": spec})))
+}
+
+fn total_requests(gang: &Gang) -> BTreeMap<String, String> {
+    let of_shape: Vec<Vec<ResourceRequest>> =
+        gang.shapes.iter().map(|shape| requests(&scheduling_spec(shape))).collect();
+    let mut thousandths: BTreeMap<&str, u128> = BTreeMap::new();
+    for request in gang.ranks.iter().flat_map(|rank| &of_shape[rank.shape]) {
+        let amount = parse_quantity(&request.quantity).unwrap_or(0.0);
+        let total = thousandths.entry(&request.resource).or_default();
+        *total = total.saturating_add((amount * 1000.0).round() as u128);
+    }
+    let mut totals = BTreeMap::new();
+    for (resource, total) in thousandths {
+        let quantity = if total % 1000 == 0 { (total / 1000).to_string() } else { format!("{total}m") };
+        totals.insert(resource.to_owned(), quantity);
+    }
+    totals
 }
 
 pub(super) fn pod_fragment(run: &Run, attempt: u32) -> Value {
@@ -67,7 +99,7 @@ pub(super) fn pod_fragment(run: &Run, attempt: u32) -> Value {
 
 /// Refuses a gang that no Kueue takes, and warns of one that older releases do not.
 pub(super) fn check_shapes(run: &Run) -> Result<Option<String>, Error> {
-    if scheduler(run) != Some(Scheduler::Kueue) {
+    if !is_kueue(run) {
         return Ok(None);
     }
     let mut shapes = HashSet::new();
@@ -88,17 +120,10 @@ pub(super) fn check_shapes(run: &Run) -> Result<Option<String>, Error> {
 }
 
 /// The group's preferred version, if the cluster has the group.
-async fn served_version(cluster: &Cluster, scheduler: Scheduler) -> Result<Option<String>, Error> {
-    let ask = async || {
-        let request = http::Request::get(format!("/apis/{}", api_group(scheduler)))
-            .body(Vec::new())
-            .map_err(kube::Error::HttpError)?;
-        none_on_status(404, cluster.client.request::<APIGroup>(request).await)
-    };
-    Ok(cluster
-        .call("look for the gang scheduler", ask)
-        .await?
-        .and_then(|group| Some(group.preferred_version?.group_version)))
+pub(super) async fn served_version(cluster: &Cluster, scheduler: Scheduler) -> Result<Option<String>, Error> {
+    let path = format!("/apis/{}", api_group(scheduler));
+    let group: Option<APIGroup> = cluster.get_path("look for the gang scheduler", &path).await?;
+    Ok(group.and_then(|group| Some(group.preferred_version?.group_version)))
 }
 
 pub(super) async fn check_installed(cluster: &Cluster, run: &Run) -> Result<(), Error> {
@@ -117,7 +142,7 @@ pub(super) async fn check_installed(cluster: &Cluster, run: &Run) -> Result<(), 
 
 /// Kueue's finalizer holds deleted pods until their Workload is deleted.
 pub(super) async fn release_deleted_pods(cluster: &Cluster, run: &Run, attempt: u32) -> Result<(), Error> {
-    if scheduler(run) == Some(Scheduler::Kueue)
+    if is_kueue(run)
         && let Some(version) = served_version(cluster, Scheduler::Kueue).await?
     {
         cluster.delete(&version, "Workload", &run.object_name(attempt, GROUP), &DeleteParams::default()).await?;

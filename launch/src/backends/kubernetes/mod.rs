@@ -4,12 +4,18 @@ mod api;
 mod attempt;
 mod client;
 mod detach;
+mod events;
 mod gang_scheduler;
 mod handle;
+mod interruption;
+mod known_pods;
+mod kueue;
 mod logs;
 mod objects;
 mod output_owner;
+mod placement;
 mod pod;
+mod pod_facts;
 mod rank_status;
 mod record;
 mod server_messages;
@@ -26,6 +32,7 @@ use self::api::Cluster;
 use self::attempt::AttemptObjects;
 pub(super) use self::detach::SUPERVISOR_TASK;
 use self::handle::ClusterRun;
+use self::logs::LogCopies;
 use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
 use crate::error::{Error, ErrorKind};
 use crate::framework::STORAGE_MOUNT;
@@ -36,8 +43,16 @@ use crate::record::{Run, RunRecord, RunStatus};
 pub(super) const CAPABILITIES: Capabilities =
     Capabilities { delivery: Delivery::PushedImage, is_cluster: true, needs_supervisor_image: true };
 
-pub(super) async fn connect(settings: &BackendSettings) -> Result<Cluster, Error> {
-    Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await
+pub(super) struct KubernetesBackend {
+    cluster: Cluster,
+    log_copies: LogCopies,
+    is_detached_supervisor: bool,
+}
+
+pub(super) async fn connect(settings: &BackendSettings) -> Result<KubernetesBackend, Error> {
+    let cluster = Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await?;
+    let is_detached_supervisor = settings.is_detached_supervisor;
+    Ok(KubernetesBackend { cluster, log_copies: LogCopies::default(), is_detached_supervisor })
 }
 
 pub(super) fn render(run: Run) -> Result<Box<dyn Manifests>, Error> {
@@ -46,7 +61,7 @@ pub(super) fn render(run: Run) -> Result<Box<dyn Manifests>, Error> {
 }
 
 #[async_trait]
-impl Backend for Cluster {
+impl Backend for KubernetesBackend {
     async fn list(&self, filter: RunFilter<'_>) -> Result<Vec<RunRecord>, Error> {
         let mut selector = record::KEY_LABEL.to_owned();
         if let Some(workflow) = filter.workflow {
@@ -55,11 +70,11 @@ impl Backend for Cluster {
         if let Some(job) = filter.job {
             selector += &format!(",podwright.io/job={job}");
         }
-        self.list_all(ListParams::default().labels(&selector), |map: ConfigMap| record::read(&map).ok()).await
+        self.cluster.list_all(ListParams::default().labels(&selector), |map: ConfigMap| record::read(&map).ok()).await
     }
 
     async fn load(&self, name: &str) -> Result<Option<RunRecord>, Error> {
-        record::fetch(self, name).await?.map(|map| record::read(&map)).transpose()
+        record::fetch(&self.cluster, name).await?.map(|map| record::read(&map)).transpose()
     }
 
     async fn check(&self, run: &Run) -> Result<Vec<String>, Error> {
@@ -68,17 +83,19 @@ impl Backend for Cluster {
         AttemptObjects::new(&run, 1)?;
         record::object(&RunRecord { run: Arc::clone(&run), status: RunStatus::new(run.created) })?;
         let warning = gang_scheduler::check_shapes(&run)?;
-        gang_scheduler::check_installed(self, &run).await?;
+        gang_scheduler::check_installed(&self.cluster, &run).await?;
         Ok(warning.into_iter().collect())
     }
 
     async fn dry_run(&self, run: &Run) -> Result<(), Error> {
-        let mut objects: Vec<_> = AttemptObjects::new(&Arc::new(run.clone()), 1)?.samples().collect();
+        let mut attempt = AttemptObjects::new(&Arc::new(run.clone()), 1)?;
+        attempt.find_priority_kind(&self.cluster).await?;
+        let mut objects: Vec<_> = attempt.samples().collect();
         if let Some(image) = &run.plan.supervisor_image {
-            objects.extend(detach::samples(run, &self.namespace, image));
+            objects.extend(detach::samples(run, &self.cluster.namespace, image));
         }
         for object in &objects {
-            match self.dry_run_create(object).await {
+            match self.cluster.dry_run_create(object).await {
                 // The run that is to be replaced may be what fills the quota.
                 Err(error) if error.kind == ErrorKind::OverQuota => {}
                 other => other?,
@@ -88,15 +105,21 @@ impl Backend for Cluster {
     }
 
     async fn insert(&self, record: &RunRecord) -> Result<Option<Box<dyn RunHandle>>, Error> {
-        let Some(object) = self.create::<ConfigMap>(record::object(record)?, None).await? else { return Ok(None) };
-        Ok(Some(Box::new(ClusterRun::new(self.clone(), record.clone(), object))))
+        let Some(object) = self.cluster.create::<ConfigMap>(record::object(record)?, None).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Box::new(ClusterRun::new(self.cluster.clone(), self.log_copies.clone(), record.clone(), object))))
     }
 
     async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
         let is_same_run = |map: &ConfigMap| record::read(map).is_ok_and(|stored| stored.run.id == record.run.id);
-        let Some(map) = record::fetch(self, &record.run.name).await?.filter(is_same_run) else { return Ok(()) };
+        let Some(map) = record::fetch(&self.cluster, &record.run.name).await?.filter(is_same_run) else {
+            return Ok(());
+        };
         let preconditions = Preconditions { uid: map.metadata.uid, resource_version: None };
-        self.delete("v1", "ConfigMap", &record.run.name, &DeleteParams::background().preconditions(preconditions)).await
+        self.cluster
+            .delete("v1", "ConfigMap", &record.run.name, &DeleteParams::background().preconditions(preconditions))
+            .await
     }
 
     fn output_folder(&self, run: &Run) -> Option<String> {
@@ -109,17 +132,17 @@ impl Backend for Cluster {
     }
 
     async fn output_owner(&self, output: &str) -> Result<Option<String>, Error> {
-        output_owner::read(self, output).await
+        output_owner::read(&self.cluster, output).await
     }
 
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error> {
-        output_owner::swap(self, run, expected).await
+        output_owner::swap(&self.cluster, run, expected).await
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {
-        let mut handle = ClusterRun::new(self.clone(), record, ConfigMap::default());
-        handle.refresh().await?;
-        Ok(Box::new(handle))
+        let handle =
+            ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), record, self.is_detached_supervisor);
+        Ok(Box::new(handle.await?))
     }
 
     async fn read_log(
@@ -129,10 +152,14 @@ impl Backend for Cluster {
         ended: &CancellationToken,
         lines: &mut LineBuffer,
     ) -> Result<(), Error> {
-        logs::read(self, &run.rank_name(id.attempt, id.rank), ended, lines).await
+        logs::read(&self.cluster, &self.log_copies, run, id, ended, lines).await
     }
 
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
-        logs::tail(self, &run.rank_name(id.attempt, id.rank), 40, false).await
+        logs::tail(&self.cluster, &self.log_copies, run, id).await
+    }
+
+    async fn saved_log(&self, run: &Run, id: RankId) -> Option<Vec<u8>> {
+        logs::load_saved(&self.cluster, run, id).await
     }
 }

@@ -6,6 +6,10 @@ use crate::record::Run;
 
 pub(super) const CONFIG_MAP_LIMIT: usize = 1 << 20;
 pub(super) const MAIN_CONTAINER: &str = "main";
+/// Only a helper that has restarted alone has this.
+pub(super) const RESTART_LABEL: &str = "podwright.io/restart";
+/// On a pod with a long log: the time of its first line. Nothing else shows that the log has been rotated since.
+pub(super) const LOG_START: &str = "podwright.io/log-start";
 /// Stands for the pod's own address until the text is escaped. No user's text holds a NUL.
 pub(super) const OWN_ADDRESS: &str = "\0";
 

@@ -1,15 +1,14 @@
 //! A rank's Pod. Every setting is literal, and nothing of Podwright's runs in it.
 
-use podwright_spec::{Framework, merge_fragment};
-use serde_json::{Value, json};
+use podwright_spec::{DEFAULT_ANNOTATIONS, Framework, merge_fragment};
+use serde_json::{Map, Value, json};
 
-use super::gang_scheduler;
-use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, SHARED};
+use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, RESTART_LABEL, SHARED};
+use super::{gang_scheduler, placement};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::plan::Shape;
+use crate::rank::RankId;
 use crate::record::Run;
-
-const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
 /// Kubernetes expands `$(NAME)` and turns `$$` into `$`.
 fn escape(text: &str) -> String {
@@ -24,15 +23,12 @@ fn compact(mut object: Value) -> Value {
     object
 }
 
-pub(super) fn pod(run: &Run, attempt: u32, number: usize, process: Process) -> Value {
+pub(super) fn pod(run: &Run, id: RankId, process: Process) -> Value {
+    let RankId { attempt, rank: number, restart } = id;
     let gang = run.gang();
     let shape = gang.shape(number);
     let settings = &shape.settings;
     let volumes = Volumes::of_rank(run, attempt, number);
-    let mut node_selector = json!(settings.node_selector);
-    if let Some(architecture) = shape.payload.architecture() {
-        node_selector["kubernetes.io/arch"] = json!(architecture);
-    }
     let spec = json!({
         "restartPolicy": "Never",
         "hostname": run.host_name(number),
@@ -42,32 +38,51 @@ pub(super) fn pod(run: &Run, attempt: u32, number: usize, process: Process) -> V
         "activeDeadlineSeconds": gang.policy.timeout_seconds,
         "serviceAccountName": gang.service_account,
         "imagePullSecrets": pull_secrets(run),
-        "nodeSelector": node_selector,
+        "priorityClassName": gang.policy.priority_class,
+        "nodeSelector": placement::node_selector(shape),
         "tolerations": settings.tolerations,
-        "affinity": affinity(run, attempt, number),
+        "affinity": placement::affinity(run, attempt, number),
         "containers": [container(shape, process, volumes.mounts)],
         "volumes": volumes.sources,
     });
-    let mut pod = objects::object(run, "v1", "Pod", &run.rank_name(attempt, number), json!({"spec": compact(spec)}));
+    let mut pod = objects::object(run, "v1", "Pod", &run.instance_name(id), json!({"spec": compact(spec)}));
 
     let rank = &gang.ranks[number];
-    let own_metadata = json!({
-        "labels": {
-            "podwright.io/attempt": attempt.to_string(),
-            "podwright.io/role": rank.role,
-            "podwright.io/index": rank.index.to_string(),
-            "podwright.io/rank": number.to_string(),
-        },
-        // Moving one rank would end the whole gang.
-        "annotations": {"cluster-autoscaler.kubernetes.io/safe-to-evict": "false", "karpenter.sh/do-not-disrupt": "true"},
+    let labels = json!({
+        "podwright.io/attempt": attempt.to_string(),
+        "podwright.io/role": rank.role,
+        "podwright.io/index": rank.index.to_string(),
+        "podwright.io/rank": number.to_string(),
+        RESTART_LABEL: (restart > 0).then(|| restart.to_string()),
     });
-    merge_fragment(&mut pod, &json!({"metadata": own_metadata}));
+    let mut annotations = json!({});
+    for (key, value) in DEFAULT_ANNOTATIONS {
+        if !settings.removed_annotations.contains(key) {
+            annotations[key] = json!(value);
+        }
+    }
+    merge_fragment(&mut pod, &json!({"metadata": {"labels": labels, "annotations": annotations}}));
     merge_fragment(&mut pod, &gang_scheduler::pod_fragment(run, attempt));
     merge_fragment(&mut pod, &json!({"metadata": {"labels": settings.labels, "annotations": settings.annotations}}));
     for fragment in &settings.pod {
         merge_fragment(&mut pod, fragment);
     }
+    if let Some(spec) = pod["spec"].as_object_mut() {
+        add_defaults(spec);
+    }
     pod
+}
+
+/// These depend on what the role's `pod` has set, and give way to it.
+fn add_defaults(spec: &mut Map<String, Value>) {
+    // Linux drops a signal to PID 1 unless it has a handler. With this, PID 1 is the pod's sandbox.
+    if spec.get("hostPID") != Some(&json!(true)) {
+        spec.entry("shareProcessNamespace").or_insert(json!(true));
+    }
+    // Such a pod would ask the node's resolver, which knows no Service.
+    if spec.get("hostNetwork") == Some(&json!(true)) {
+        spec.entry("dnsPolicy").or_insert(json!("ClusterFirstWithHostNet"));
+    }
 }
 
 fn container(Shape { settings, payload }: &Shape, process: Process, mounts: Vec<Value>) -> Value {
@@ -93,26 +108,6 @@ fn container(Shape { settings, payload }: &Shape, process: Process, mounts: Vec<
 
 pub(super) fn pull_secrets(run: &Run) -> Vec<Value> {
     run.gang().image_pull_secrets.iter().map(|name| json!({"name": name})).collect()
-}
-
-fn affinity(run: &Run, attempt: u32, number: usize) -> Value {
-    let mut affinity = json!({});
-    // An affinity and not `nodeName`, so that the scheduler, taints and quotas still apply.
-    if let Some(node) = &run.gang().ranks[number].node {
-        let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-        affinity["nodeAffinity"] = json!({REQUIRED: {"nodeSelectorTerms": [term]}});
-    }
-    let policy = &run.gang().policy;
-    let avoided_pods = if policy.exclusive {
-        json!({"matchExpressions": [{"key": "podwright.io/rank", "operator": "Exists"}]})
-    } else if policy.spread {
-        json!({"matchLabels": objects::selector(run, attempt)})
-    } else {
-        return affinity;
-    };
-    let term = json!({"labelSelector": avoided_pods, "topologyKey": "kubernetes.io/hostname"});
-    affinity["podAntiAffinity"] = json!({REQUIRED: [term]});
-    affinity
 }
 
 /// A workflow writes a volume and its mount as one map. A Pod has them in two lists.

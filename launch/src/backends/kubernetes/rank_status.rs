@@ -1,238 +1,305 @@
-//! Reads a rank's status from its Pod. It is judged by its `main` container, since sidecars may outlive that.
+//! Reads a rank's status from its Pod, and from what was seen of that pod before.
 
-use std::time::Duration;
+use k8s_openapi::api::core::v1::{ContainerStatus, Pod};
 
-use k8s_openapi::api::core::v1::{
-    ContainerState, ContainerStateTerminated, ContainerStatus, Pod, PodCondition, PodSpec, PodStatus,
-};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-
-use super::objects::MAIN_CONTAINER;
+use super::interruption::Interruption;
+use super::objects::{LOG_START, RESTART_LABEL};
+use super::pod_facts::{PodFacts, detail, end_of, millis};
 use super::server_messages::{scheduling_blocker, shorten_scheduling_message};
 use crate::rank::{Blocker, Fault, Millis, RankId, RankState, RankStatus};
 
-/// Setting this deadline stops a pod and keeps its log, which deleting it would not.
-pub(super) const STOP_DEADLINE: i64 = 1;
-
 #[derive(Clone)]
-pub(super) struct RankPod {
-    pub status: RankStatus,
+pub(crate) struct RankPod {
+    /// As if nothing had interrupted it.
+    own_status: RankStatus,
+    interruption: Option<Interruption>,
     pub uid: Option<String>,
-}
-
-/// What ended a pod from outside.
-struct Interruption {
-    fault: Fault,
-    since: Millis,
-    detail: String,
-}
-
-struct PodParts {
-    metadata: ObjectMeta,
-    spec: PodSpec,
-    status: PodStatus,
-}
-
-fn millis(time: &Time) -> Millis {
-    time.0.as_millisecond().try_into().unwrap_or(0)
-}
-
-fn detail(reason: &Option<String>, message: &Option<String>) -> String {
-    let parts: Vec<&str> = reason.iter().chain(message).map(String::as_str).filter(|part| !part.is_empty()).collect();
-    parts.join(": ")
+    pub version: Option<String>,
+    pub gates: Vec<String>,
+    /// When `main` started.
+    pub started: Option<Millis>,
+    pub has_anything_run: bool,
+    pub has_log_start: bool,
+    pub is_deleted: bool,
+    /// It no longer exists.
+    pub is_gone: bool,
 }
 
 /// `None` for a pod that is not a rank's.
 pub(super) fn read(pod: Pod) -> Option<RankPod> {
-    let labels = pod.metadata.labels.as_ref()?;
+    let pod = PodFacts::from(pod);
     let id = RankId {
-        attempt: labels.get("podwright.io/attempt")?.parse().ok()?,
-        rank: labels.get("podwright.io/rank")?.parse().ok()?,
-        restart: labels.get("podwright.io/restart").map_or(Some(0), |count| count.parse().ok())?,
+        attempt: pod.label("podwright.io/attempt")?.parse().ok()?,
+        rank: pod.label("podwright.io/rank")?.parse().ok()?,
+        restart: pod.label(RESTART_LABEL).map_or(Some(0), |count| count.parse().ok())?,
     };
-    let pod = PodParts { metadata: pod.metadata, spec: pod.spec?, status: pod.status.unwrap_or_default() };
-    let (state, detail) = pod.state_and_detail();
-    let status = RankStatus {
+    let (state, detail) = state_and_detail(&pod);
+    let init_end = pod.blocking_init_container().and_then(end_of).filter(|_| pod.has_final_phase());
+    let own_status = RankStatus {
         detail,
         node: pod.spec.node_name.clone(),
         exit_code: pod.exit().map(|exit| exit.exit_code),
-        ended_at: pod.ended_at(),
+        ended_at: pod.ended_at().or_else(|| init_end?.finished_at.as_ref().map(millis)),
+        disrupted_at: pod.node_silent_since(),
         alive: pod.is_alive(),
+        left_log: pod.is_main_running() || pod.main().is_some_and(|state| state.terminated.is_some()),
         stopping: pod.is_stopping().then(|| pod.grace_period()),
         ..RankStatus::new(id, state)
     };
-    Some(RankPod { status, uid: pod.metadata.uid })
+    Some(RankPod {
+        own_status,
+        interruption: Interruption::of(&pod),
+        gates: pod.gates(),
+        started: pod.main().and_then(|state| state.running.as_ref()?.started_at.as_ref().map(millis)),
+        has_anything_run: pod.has_anything_run(),
+        has_log_start: pod.annotation(LOG_START).is_some(),
+        is_deleted: pod.is_deleted(),
+        is_gone: false,
+        uid: pod.metadata.uid,
+        version: pod.metadata.resource_version,
+    })
 }
 
-impl PodParts {
-    fn condition(&self, kind: &str, value: &str) -> Option<&PodCondition> {
-        self.status.conditions.iter().flatten().find(|condition| condition.type_ == kind && condition.status == value)
+impl RankPod {
+    pub(super) fn id(&self) -> RankId {
+        self.own_status.id
     }
 
-    /// Init containers first.
-    fn containers(&self) -> impl Iterator<Item = &ContainerStatus> {
-        self.status.init_container_statuses.iter().chain(&self.status.container_statuses).flatten()
+    pub(super) fn node(&self) -> Option<&str> {
+        self.own_status.node.as_deref()
     }
 
-    fn main(&self) -> Option<&ContainerState> {
-        self.containers().find(|container| container.name == MAIN_CONTAINER)?.state.as_ref()
+    pub(super) fn state(&self) -> RankState {
+        self.cause().map_or(self.own_status.state, |cause| RankState::Failed(cause.fault))
     }
 
-    fn exit(&self) -> Option<&ContainerStateTerminated> {
-        self.main()?.terminated.as_ref().filter(|exit| exit.reason.as_deref() != Some("ContainerStatusUnknown"))
+    pub(super) fn has_ended(&self) -> bool {
+        matches!(self.state(), RankState::Succeeded | RankState::Failed(_))
     }
 
-    fn ended_at(&self) -> Option<Millis> {
-        self.exit()?.finished_at.as_ref().map(millis)
+    pub(super) fn has_log(&self) -> bool {
+        self.own_status.has_log()
     }
 
-    fn has_final_phase(&self) -> bool {
-        matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"))
+    pub(super) fn is_alive(&self) -> bool {
+        self.own_status.alive && !self.is_gone
     }
 
-    fn is_alive(&self) -> bool {
-        // Only a finalizer keeps such a pod in sight.
-        let is_deleted_at_once =
-            self.spec.node_name.is_none() || self.metadata.deletion_grace_period_seconds == Some(0);
-        if self.metadata.deletion_timestamp.is_some() && is_deleted_at_once {
-            return false;
+    pub(super) fn is_stopping(&self) -> bool {
+        self.own_status.stopping.is_some()
+    }
+
+    pub(super) fn status(&self) -> RankStatus {
+        let mut status = RankStatus { state: self.state(), alive: self.is_alive(), ..self.own_status.clone() };
+        if let Some(cause) = self.cause() {
+            status.detail = cause.detail.clone();
+            status.disrupted_at = cause.began;
         }
-        let is_running = |container: &ContainerStatus| container.state.as_ref().is_some_and(|it| it.running.is_some());
-        self.containers().any(is_running) || !(self.has_final_phase() || self.exit().is_some())
+        status
     }
 
-    fn is_stopping(&self) -> bool {
-        self.metadata.deletion_timestamp.is_some() || self.spec.active_deadline_seconds == Some(STOP_DEADLINE)
+    fn cause(&self) -> Option<&Interruption> {
+        self.interruption.as_ref().filter(|interruption| interruption.explains(self.own_status.ended_at))
     }
 
-    fn grace_period(&self) -> Duration {
-        let seconds = self.spec.termination_grace_period_seconds;
-        Duration::from_secs(seconds.map_or(podwright_spec::DEFAULT_STOP_GRACE_SECONDS, i64::unsigned_abs))
-    }
-
-    /// When a node goes silent its pods are marked not ready, while all that the node itself said stays as it was.
-    fn is_node_silent(&self) -> bool {
-        self.condition("Ready", "False").is_some()
-            && self.condition("ContainersReady", "True").is_some()
-            && self.spec.readiness_gates.is_none()
-    }
-
-    fn state_and_detail(&self) -> (RankState, String) {
-        // A rank that is ended from outside may exit with 0, so its exit counts only if it came first.
-        if let Some(interruption) = self.interruption()
-            && self.ended_at().is_none_or(|ended_at| ended_at >= interruption.since)
-        {
-            return (RankState::Failed(interruption.fault), interruption.detail);
+    /// Kubernetes' times are whole seconds from several clocks, and a deletion's is overwritten. So where an end and an
+    /// interruption were seen one after the other, that order decides.
+    pub(super) fn remember(&mut self, earlier: &Self) {
+        if self.uid != earlier.uid {
+            return;
         }
-        if let Some(exit) = self.exit() {
-            return match exit.reason.as_deref() {
-                _ if exit.exit_code == 0 => (RankState::Succeeded, String::new()),
-                Some("OOMKilled") => (RankState::Failed(Fault::OutOfMemory), String::new()),
-                Some("StartError" | "ContainerCannotRun") => {
-                    (RankState::Failed(Fault::CannotStart), detail(&None, &exit.message))
+        self.is_gone |= earlier.is_gone;
+        match earlier.cause() {
+            None if earlier.has_ended() => {
+                self.interruption = None;
+                self.own_status.state = earlier.own_status.state;
+                self.own_status.detail = earlier.own_status.detail.clone();
+                self.own_status.exit_code = earlier.own_status.exit_code;
+                self.own_status.ended_at = earlier.own_status.ended_at;
+            }
+            None => {}
+            Some(cause) => {
+                let has_better_reason = cause.fault == Fault::Deleted
+                    && self.interruption.as_ref().is_some_and(|later| later.fault != Fault::Deleted);
+                if !has_better_reason {
+                    self.interruption = Some(cause.clone());
                 }
-                _ => (RankState::Failed(Fault::Exit), String::new()),
-            };
-        }
-        if self.has_final_phase() {
-            self.failure_before_main()
-        } else if self.is_node_silent() {
-            (RankState::Unreachable, String::new())
-        } else if self.main().is_some_and(|state| state.running.is_some()) {
-            (RankState::Running, String::new())
-        } else {
-            let (blocker, detail) = self.blocker_and_detail();
-            (RankState::Pending(blocker), detail)
-        }
-    }
-
-    fn interruption(&self) -> Option<Interruption> {
-        if let Some(disruption) = self.condition("DisruptionTarget", "True") {
-            let reason = disruption.reason.as_deref();
-            let since = match reason {
-                // The kubelet adds this condition only after it has killed the pod.
-                Some("TerminationByKubelet") => 0,
-                _ => disruption.last_transition_time.as_ref().map_or(0, millis),
-            };
-            let fault = if reason == Some("DeletionByPodGC") { Fault::NodeLost } else { Fault::Evicted };
-            return Some(Interruption { fault, since, detail: detail(&disruption.reason, &disruption.message) });
-        }
-        if let Some(deadline) = &self.metadata.deletion_timestamp {
-            // The kubelet shortens the grace period once the containers have ended, so the pod's own is the least.
-            let current = self.metadata.deletion_grace_period_seconds.unwrap_or(0).unsigned_abs();
-            let grace = current.max(self.spec.termination_grace_period_seconds.unwrap_or(0).unsigned_abs());
-            let since = millis(deadline).saturating_sub(grace * 1000);
-            return Some(Interruption { fault: Fault::Deleted, since, detail: String::new() });
-        }
-        let since = millis(self.status.start_time.as_ref()?) + self.spec.active_deadline_seconds?.unsigned_abs() * 1000;
-        let has_ended = self.main().is_some_and(|state| state.terminated.is_some());
-        let is_past_deadline = self.status.reason.as_deref() == Some("DeadlineExceeded");
-        (has_ended || is_past_deadline).then_some(Interruption { fault: Fault::Timeout, since, detail: String::new() })
-    }
-
-    /// One of the pod's init containers failed, or its node turned it away.
-    fn failure_before_main(&self) -> (RankState, String) {
-        for container in self.status.init_container_statuses.iter().flatten() {
-            let exit = container.state.as_ref().and_then(|state| state.terminated.as_ref());
-            if exit.is_some_and(|exit| exit.exit_code != 0) {
-                return (RankState::Failed(Fault::Exit), format!("its init container {} failed", container.name));
             }
         }
-        (RankState::Failed(Fault::Evicted), detail(&self.status.reason, &self.status.message))
     }
+}
 
-    fn blocker_and_detail(&self) -> (Blocker, String) {
-        for waiting in self.containers().filter_map(|container| container.state.as_ref()?.waiting.as_ref()) {
-            let blocker = match waiting.reason.as_deref() {
-                Some("InvalidImageName" | "ErrImageNeverPull") => Blocker::InvalidImage,
-                Some("ErrImagePull" | "ImagePullBackOff" | "ImageInspectError") => Blocker::ImagePull,
-                Some("CreateContainerConfigError" | "CreateContainerError") => Blocker::Configuration,
-                _ => continue,
-            };
-            return (blocker, detail(&waiting.reason, &waiting.message));
-        }
-        if self.spec.node_name.is_some() {
-            return (Blocker::Starting, String::new());
-        }
-        match self.condition("PodScheduled", "False") {
-            Some(unscheduled) => {
-                let message = detail(&unscheduled.reason, &unscheduled.message);
-                (scheduling_blocker(&message), shorten_scheduling_message(&message))
+fn state_and_detail(pod: &PodFacts) -> (RankState, String) {
+    if pod.awaits_kubelets_reason() {
+        return (RankState::Running, String::new());
+    }
+    if let Some(exit) = pod.exit() {
+        return match exit.reason.as_deref() {
+            _ if exit.exit_code == 0 => (RankState::Succeeded, String::new()),
+            Some("OOMKilled") => (RankState::Failed(Fault::OutOfMemory), String::new()),
+            Some("StartError" | "ContainerCannotRun") => {
+                (RankState::Failed(Fault::CannotStart), detail(&None, &exit.message))
             }
-            None => (Blocker::Scheduling, String::new()),
+            _ => (RankState::Failed(Fault::Exit), String::new()),
+        };
+    }
+    if pod.has_final_phase() {
+        match pod.blocking_init_container() {
+            Some(container) => (RankState::Failed(Fault::Exit), describe_init_container(container)),
+            None => (RankState::Failed(Fault::Rejected), detail(&pod.status.reason, &pod.status.message)),
         }
+    } else if pod.is_node_silent() {
+        (RankState::Unreachable, String::new())
+    } else if pod.is_main_running() {
+        (RankState::Running, String::new())
+    } else {
+        let (blocker, detail) = blocker_and_detail(pod);
+        (RankState::Pending(blocker), detail)
+    }
+}
+
+fn describe_init_container(container: &ContainerStatus) -> String {
+    let name = &container.name;
+    let last_end = container.last_state.as_ref().and_then(|state| state.terminated.as_ref());
+    match end_of(container).or(last_end) {
+        None => format!("its init container {name} is running"),
+        Some(end) if end.reason.as_deref() == Some("Error") => {
+            format!("its init container {name} failed with code {}", end.exit_code)
+        }
+        Some(end) => format!("its init container {name} failed: {}", detail(&end.reason, &end.message)),
+    }
+}
+
+/// For any pod that has not started.
+pub(super) fn blocker_and_detail(pod: &PodFacts) -> (Blocker, String) {
+    for waiting in pod.containers().filter_map(|container| container.state.as_ref()?.waiting.as_ref()) {
+        let blocker = match waiting.reason.as_deref() {
+            Some("InvalidImageName" | "ErrImageNeverPull") => Blocker::InvalidImage,
+            Some("ErrImagePull" | "ImagePullBackOff" | "ImageInspectError" | "RegistryUnavailable") => {
+                Blocker::ImagePull
+            }
+            Some("CreateContainerConfigError" | "CreateContainerError") => Blocker::Configuration,
+            _ => continue,
+        };
+        return (blocker, detail(&waiting.reason, &waiting.message));
+    }
+    if let Some(container) = pod.blocking_init_container() {
+        return (Blocker::Setup, describe_init_container(container));
+    }
+    if pod.spec.node_name.is_some() {
+        return (Blocker::Starting, String::new());
+    }
+    let gates = pod.gates();
+    if !gates.is_empty() {
+        return (Blocker::Unschedulable, format!("held by the scheduling gate {}", gates.join(", ")));
+    }
+    match pod.condition("PodScheduled", "False") {
+        // The condition stays after the last gate has gone, until the scheduler looks at the pod.
+        Some(unscheduled) if unscheduled.reason.as_deref() != Some("SchedulingGated") => {
+            let message = detail(&unscheduled.reason, &unscheduled.message);
+            (scheduling_blocker(&message), shorten_scheduling_message(&message))
+        }
+        _ => (Blocker::Scheduling, String::new()),
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use podwright_spec::merge_fragment;
     use serde_json::{Value, json};
 
     use super::*;
 
-    fn state(status: Value) -> RankState {
-        let pod = json!({
+    fn time(second: u32) -> String {
+        format!("2024-01-01T00:{:02}:{:02}Z", second / 60, second % 60)
+    }
+
+    fn pod(parts: &[Value]) -> RankPod {
+        let mut pod = json!({
             "metadata": {"labels": {"podwright.io/attempt": "1", "podwright.io/rank": "0"}},
-            "spec": {"containers": [], "nodeName": "node"},
-            "status": status,
+            "spec": {"containers": [], "nodeName": "node", "terminationGracePeriodSeconds": 30},
         });
-        read(serde_json::from_value(pod).unwrap()).unwrap().status.state
+        for part in parts {
+            merge_fragment(&mut pod, part);
+        }
+        read(serde_json::from_value(pod).unwrap()).unwrap()
     }
 
     fn main_is(state: Value) -> Value {
-        json!([{"name": "main", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state}])
+        let main =
+            json!({"name": "main", "image": "", "imageID": "", "ready": false, "restartCount": 0, "state": state});
+        json!({"status": {"containerStatuses": [main]}})
+    }
+
+    fn exits(code: i32, second: u32) -> Value {
+        main_is(json!({"terminated": {"exitCode": code, "finishedAt": time(second)}}))
+    }
+
+    fn condition(kind: &str, status: &str, reason: &str, second: u32) -> Value {
+        let condition = json!({"type": kind, "status": status, "reason": reason, "lastTransitionTime": time(second)});
+        json!({"status": {"conditions": [condition]}})
+    }
+
+    fn deleted(second: u32, grace: u32) -> Value {
+        json!({"metadata": {"deletionTimestamp": time(second + grace), "deletionGracePeriodSeconds": grace}})
     }
 
     #[test]
-    fn an_exit_with_0_is_a_success_only_if_it_came_before_an_eviction() {
-        let exits_at = |time: &str| {
-            state(json!({
-                "conditions": [{"type": "DisruptionTarget", "status": "True", "lastTransitionTime": "2024-01-01T00:00:10Z"}],
-                "containerStatuses": main_is(json!({"terminated": {"exitCode": 0, "finishedAt": time}})),
-            }))
-        };
-        assert_eq!(exits_at("2024-01-01T00:00:09Z"), RankState::Succeeded);
-        assert_eq!(exits_at("2024-01-01T00:00:11Z"), RankState::Failed(Fault::Evicted));
+    fn an_exit_with_any_code_is_the_ranks_own_only_if_it_came_before_the_disruption() {
+        for (disruption, fault) in [
+            (condition("DisruptionTarget", "True", "EvictionByEvictionAPI", 10), Fault::Evicted),
+            (condition("DisruptionTarget", "True", "DeletionByTaintManager", 10), Fault::Evicted),
+            (condition("DisruptionTarget", "True", "PreemptionByScheduler", 10), Fault::Preempted),
+            (condition("DisruptionTarget", "True", "DeletionByPodGC", 10), Fault::NodeLost),
+            (condition("TerminationTarget", "True", "WorkloadEvictedDueToPreempted", 10), Fault::Preempted),
+            (condition("TerminationTarget", "True", "WorkloadEvictedDueToPodsReadyTimeout", 10), Fault::Evicted),
+            (deleted(10, 30), Fault::Deleted),
+            (deleted(10, 2), Fault::Deleted),
+        ] {
+            for code in [0, 1, 137, 143] {
+                let state = |second| pod(&[disruption.clone(), exits(code, second)]).state();
+                let own = if code == 0 { RankState::Succeeded } else { RankState::Failed(Fault::Exit) };
+                assert_eq!([state(9), state(10)], [own, RankState::Failed(fault)], "{disruption} {code}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_crash_that_was_seen_first_stays_a_crash() {
+        for later in [deleted(10, 0), deleted(25, 0), condition("DisruptionTarget", "True", "", 10)] {
+            let mut both = pod(&[exits(7, 10), later]);
+            both.remember(&pod(&[exits(7, 10)]));
+            assert_eq!(both.state(), RankState::Failed(Fault::Exit));
+        }
+    }
+
+    #[test]
+    fn a_deletion_is_remembered_when_its_time_is_overwritten() {
+        let mut last = pod(&[exits(0, 12), deleted(90, 0)]);
+        last.remember(&pod(&[main_is(json!({"running": {}})), deleted(10, 30)]));
+        assert_eq!(last.state(), RankState::Failed(Fault::Deleted));
+    }
+
+    #[test]
+    fn what_a_kubelet_does_is_a_disruption_unless_the_rank_passed_its_own_limit() {
+        let failed =
+            |reason: &str, message: &str| json!({"status": {"phase": "Failed", "reason": reason, "message": message}});
+        let by_kubelet = condition("DisruptionTarget", "True", "TerminationByKubelet", 20);
+        let own_limit = "Pod ephemeral local storage usage exceeds the total limit of containers 1Mi.";
+        let unobserved = |reason: &str| main_is(json!({"terminated": {"exitCode": 255, "reason": reason}}));
+        for (parts, fault) in [
+            (vec![exits(0, 10), by_kubelet.clone(), failed("Evicted", "The node was low on memory")], Fault::Evicted),
+            (vec![exits(1, 10), by_kubelet, failed("Terminated", "imminent node shutdown")], Fault::Evicted),
+            (vec![exits(0, 10), failed("Evicted", own_limit)], Fault::StorageLimit),
+            (vec![failed("Evicted", "Pod was rejected: The node had condition: [DiskPressure]")], Fault::Rejected),
+            (vec![failed("UnexpectedAdmissionError", "no healthy devices")], Fault::Rejected),
+            (vec![unobserved("Unknown")], Fault::NodeLost),
+            (vec![unobserved("ContainerStatusUnknown")], Fault::NodeLost),
+        ] {
+            assert_eq!(pod(&parts).state(), RankState::Failed(fault), "{parts:?}");
+        }
+        let before_the_reason = pod(&[exits(0, 10), condition("PodReadyToStartContainers", "False", "", 10)]);
+        assert_eq!(before_the_reason.state(), RankState::Running);
     }
 
     #[test]
@@ -243,8 +310,7 @@ mod tests {
             ("CreateContainerConfigError", Blocker::Configuration),
             ("InvalidImageName", Blocker::InvalidImage),
         ] {
-            let status = json!({"containerStatuses": main_is(json!({"waiting": {"reason": reason}}))});
-            assert_eq!(state(status), RankState::Pending(blocker));
+            assert_eq!(pod(&[main_is(json!({"waiting": {"reason": reason}}))]).state(), RankState::Pending(blocker));
         }
     }
 }

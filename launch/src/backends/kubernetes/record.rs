@@ -18,9 +18,9 @@ use crate::stored::{decode_run, decode_status, encode_run, encode_status};
 pub(super) const KEY_LABEL: &str = "podwright.io/key";
 const RUN: &str = "run.json.gz";
 const STATUS: &str = "status.json.gz";
-const UNPACKED_LIMIT: u64 = 64 << 20;
+pub(super) const UNPACKED_LIMIT: u64 = 64 << 20;
 
-fn compress(bytes: &[u8]) -> ByteString {
+pub(super) fn compress(bytes: &[u8]) -> ByteString {
     let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     // Writing to memory does not fail.
     ByteString(encoder.write_all(bytes).and_then(|()| encoder.finish()).unwrap_or_default())

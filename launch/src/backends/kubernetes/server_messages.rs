@@ -12,6 +12,7 @@ pub(super) enum Denial {
     QuotaRule,
     PodSecurity,
     NoSuchServiceAccount,
+    NoSuchPriorityClass,
     MissingRight,
 }
 
@@ -27,14 +28,68 @@ pub(super) fn denial(message: &str) -> Denial {
         Denial::PodSecurity
     } else if says("serviceaccount") && says("not found") {
         Denial::NoSuchServiceAccount
+    } else if says("no PriorityClass with name") {
+        Denial::NoSuchPriorityClass
     } else {
         Denial::MissingRight
     }
 }
 
-/// For the message of a `FailedMount` event.
+/// An admission webhook's part in an error of any status.
+#[derive(Debug, PartialEq)]
+pub(super) enum WebhookFault {
+    Failing,
+    Denies,
+}
+
+pub(super) fn webhook_fault(message: &str) -> Option<WebhookFault> {
+    if message.contains("failed calling webhook") {
+        Some(WebhookFault::Failing)
+    } else if message.contains("admission webhook") && message.contains("denied the request") {
+        Some(WebhookFault::Denies)
+    } else {
+        None
+    }
+}
+
+/// What a run's earlier attempts have left that counts against a quota.
+#[derive(Debug, PartialEq)]
+pub(super) enum Leftover {
+    EndedPods,
+    SavedLogs,
+}
+
+/// For the message of [`Denial::QuotaIsUsedUp`], which lists the resources that are used up.
+pub(super) fn leftover_in_quota(message: &str) -> Option<Leftover> {
+    let (_, resources) = message.split_once("requested: ")?;
+    if resources.contains("count/pods=") {
+        Some(Leftover::EndedPods)
+    } else {
+        resources.contains("configmaps=").then_some(Leftover::SavedLogs)
+    }
+}
+
+/// For the message of a pod that its kubelet evicted: whether that was for its own limit, and not for the node's sake.
+pub(super) fn is_own_storage_limit(message: &str) -> bool {
+    ["exceeds the limit", "exceeds the total limit", "exceeded its local ephemeral storage limit"]
+        .iter()
+        .any(|text| message.contains(text))
+}
+
+/// For the message of a Workload's `QuotaReserved` condition that is false. A queue that is stopped has the same reason
+/// as one that is missing.
+pub(super) fn queue_blocker(message: &str) -> Blocker {
+    if message.contains("doesn't exist") { Blocker::Configuration } else { Blocker::Unschedulable }
+}
+
+/// For the message of an event on a volume. A driver is also "not found", until a new node has registered it.
 pub(super) fn mount_blocker(message: &str) -> Blocker {
-    if message.contains("not found") { Blocker::Configuration } else { Blocker::VolumeMount }
+    let is_missing = |kind: &str| message.contains(&format!("{kind} \"")) && message.contains("\" not found");
+    if is_missing("secret") || is_missing("secrets") || is_missing("configmap") {
+        Blocker::Configuration
+    } else {
+        Blocker::VolumeMount
+    }
 }
 
 /// For the message of a `PodScheduled` condition that is false.
@@ -58,5 +113,13 @@ mod tests {
             r#"pods "a" is forbidden: exceeded quota: gpus, requested: pods=1, used: pods=2, limited: pods=2"#;
         assert_eq!(denial(used_up), Denial::QuotaIsUsedUp);
         assert_eq!(denial(r#"pods "a" is forbidden: failed quota: gpus: must specify cpu"#), Denial::QuotaRule);
+    }
+
+    #[test]
+    fn a_missing_secret_is_not_waited_for_and_a_missing_driver_is() {
+        let failure = |cause: &str| mount_blocker(&format!(r#"MountVolume.SetUp failed for volume "v" : {cause}"#));
+        assert_eq!(failure(r#"secret "s" not found"#), Blocker::Configuration);
+        assert_eq!(failure(r#"configmap "c" not found"#), Blocker::Configuration);
+        assert_eq!(failure("driver name d not found in the list of registered CSI drivers"), Blocker::VolumeMount);
     }
 }

@@ -10,13 +10,13 @@ use tokio::task::JoinSet;
 
 use super::api::{Cluster, Namespaced, PAGE_SIZE};
 use super::rank_status::{self, RankPod};
-use crate::rank::RankId;
 use crate::record::Run;
 
 pub(super) enum Change {
     Record(Box<ConfigMap>),
-    Pod(RankPod),
-    PodGone(RankId),
+    Pod(Box<RankPod>),
+    /// With its last state.
+    PodGone(Box<RankPod>),
     /// What was missed can only be found by reading everything again.
     Unknown,
 }
@@ -37,8 +37,8 @@ impl RunWatch {
         let mut tasks = JoinSet::new();
         let pods = watcher::Config::default().labels(&pod_selector(run));
         tasks.spawn(watch(cluster.clone(), pods, sender.clone(), |event| match event {
-            Event::Apply(pod) | Event::InitApply(pod) => rank_status::read(pod).map(Change::Pod),
-            Event::Delete(pod) => rank_status::read(pod).map(|pod| Change::PodGone(pod.status.id)),
+            Event::Apply(pod) | Event::InitApply(pod) => rank_status::read(pod).map(Box::new).map(Change::Pod),
+            Event::Delete(pod) => rank_status::read(pod).map(Box::new).map(Change::PodGone),
             _ => None,
         }));
         let record = watcher::Config::default().fields(&format!("metadata.name={}", run.name));

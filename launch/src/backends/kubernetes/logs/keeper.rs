@@ -1,0 +1,140 @@
+//! A supervisor's copies of its ranks' logs. It follows each while the rank runs, since a node gives no notice.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::api::{Patch, PatchParams};
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
+
+use super::copy::{ENDS_EARLY, LogCopies, LogCopy};
+use super::read::LogReader;
+use super::saved;
+use crate::backends::kubernetes::api::Cluster;
+use crate::backends::kubernetes::known_pods::KnownPods;
+use crate::backends::kubernetes::objects::LOG_START;
+use crate::backends::kubernetes::rank_status::RankPod;
+use crate::error::Error;
+use crate::rank::{Millis, RankId};
+use crate::record::Run;
+
+/// Each is a connection to the API server. A later rank's log is read only once its pod is being deleted.
+const RANKS_FOLLOWED: usize = 512;
+/// Lets a reader that also prints the log begin first.
+const HEAD_START: Duration = Duration::from_millis(100);
+const WAIT_FOR_LAST_LINES: Duration = Duration::from_secs(5);
+
+struct Followed {
+    copy: Arc<LogCopy>,
+    ended: CancellationToken,
+}
+
+/// The readers end when this is dropped.
+pub(crate) struct LogKeeper {
+    cluster: Cluster,
+    run: Arc<Run>,
+    copies: LogCopies,
+    followed: BTreeMap<RankId, Followed>,
+    marked: HashSet<RankId>,
+    readers: JoinSet<()>,
+}
+
+impl LogKeeper {
+    pub(crate) fn new(cluster: Cluster, run: Arc<Run>, copies: LogCopies) -> Self {
+        Self { cluster, run, copies, followed: BTreeMap::new(), marked: HashSet::new(), readers: JoinSet::new() }
+    }
+
+    pub(crate) fn last_write(&self, id: RankId) -> Option<Millis> {
+        self.followed.get(&id)?.copy.last_write()
+    }
+
+    pub(crate) async fn update(&mut self, pods: &KnownPods, attempt: u32) {
+        self.followed.retain(|id, followed| {
+            if id.attempt < attempt {
+                followed.ended.cancel();
+            }
+            id.attempt >= attempt
+        });
+        while self.readers.try_join_next().is_some() {}
+        for pod in pods.of_attempt(attempt) {
+            self.follow(pod);
+        }
+        self.mark_long_logs(pods).await;
+    }
+
+    fn follow(&mut self, pod: &RankPod) {
+        let id = pod.id();
+        if !pod.has_log() || (id.rank >= RANKS_FOLLOWED && !pod.is_deleted) {
+            return;
+        }
+        let followed = self.followed.entry(id).or_insert_with(|| {
+            let followed = Followed { copy: self.copies.find_or_add(&self.run, id), ended: CancellationToken::new() };
+            let name = self.run.instance_name(id);
+            self.readers.spawn(fill(self.cluster.clone(), name, Arc::clone(&followed.copy), followed.ended.clone()));
+            followed
+        });
+        if !pod.is_alive() {
+            followed.ended.cancel();
+        }
+    }
+
+    /// Lets a later reader see that the log's start has been rotated away. Failing to only costs that.
+    async fn mark_long_logs(&mut self, pods: &KnownPods) {
+        const MARKS_AT_ONCE: usize = 32;
+        let api = self.cluster.api::<Pod>();
+        let mut patches = Vec::new();
+        for (&id, followed) in &self.followed {
+            if patches.len() < MARKS_AT_ONCE
+                && pods.get(id).is_some_and(|pod| !pod.has_log_start)
+                && let Some(start) = followed.copy.start_of_long_log()
+                && self.marked.insert(id)
+            {
+                let patch = Patch::Merge(json!({"metadata": {"annotations": {LOG_START: start.to_string()}}}));
+                let (api, name) = (&api, self.run.instance_name(id));
+                patches.push(async move { _ = api.patch(&name, &PatchParams::default(), &patch).await });
+            }
+        }
+        _ = timeout(WAIT_FOR_LAST_LINES, futures::future::join_all(patches)).await;
+    }
+
+    /// For an attempt whose ranks have ended. It saves the logs of the pods that are lost, and with `storage` all.
+    pub(crate) async fn save(&mut self, pods: &KnownPods, attempt: u32, owner: &ConfigMap) -> Result<(), Error> {
+        let saves_all = self.run.gang().storage.is_some();
+        for pod in pods.of_attempt(attempt).filter(|pod| saves_all || pod.is_deleted) {
+            self.follow(pod);
+        }
+        let mut wanted = Vec::new();
+        for (&id, followed) in self.followed.iter().filter(|(id, _)| id.attempt == attempt) {
+            followed.ended.cancel();
+            if saves_all || pods.get(id).is_none_or(|pod| pod.is_deleted || pod.is_gone) {
+                wanted.push((id, Arc::clone(&followed.copy)));
+            }
+        }
+        let ends = futures::future::join_all(wanted.iter().map(|(_, copy)| copy.finished.cancelled()));
+        _ = timeout(WAIT_FOR_LAST_LINES, ends).await;
+        self.mark_long_logs(pods).await;
+
+        let mut logs = Vec::new();
+        for (id, copy) in wanted {
+            let mut transcript = copy.transcript();
+            if !copy.finished.is_cancelled() {
+                transcript.gaps.push(ENDS_EARLY.to_owned());
+            }
+            if !transcript.text.is_empty() {
+                logs.push((id, transcript));
+            }
+        }
+        saved::save(&self.cluster, &self.run, owner, attempt, logs).await
+    }
+}
+
+async fn fill(cluster: Cluster, pod: String, copy: Arc<LogCopy>, ended: CancellationToken) {
+    ended.run_until_cancelled(sleep(HEAD_START)).await;
+    if copy.claim() {
+        _ = LogReader::new(&cluster, &pod, &ended, None, Some(&copy)).read_to_end().await;
+    }
+}

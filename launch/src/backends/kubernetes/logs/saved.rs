@@ -1,0 +1,138 @@
+//! An attempt's logs, saved in a few ConfigMaps of the run. Any machine can read them, and they go with the record.
+//!
+//! They are in the cluster's database, so their size is bounded: a log that does not fit loses its start, and says so.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::api::DeleteParams;
+use serde::de::IgnoredAny;
+use serde_json::json;
+
+use super::copy::Transcript;
+use crate::backends::kubernetes::api::Cluster;
+use crate::backends::kubernetes::objects::{CONFIG_MAP_LIMIT, object};
+use crate::backends::kubernetes::record::{UNPACKED_LIMIT, compress};
+use crate::error::Error;
+use crate::rank::RankId;
+use crate::record::Run;
+
+const MAPS_FOR_AN_ATTEMPT: usize = 4;
+const ATTEMPTS_KEPT: u32 = 20;
+/// The rest of a ConfigMap is for its keys.
+const BYTES_IN_A_MAP: usize = CONFIG_MAP_LIMIT - (64 << 10);
+
+fn map_name(run: &Run, attempt: u32, map: usize) -> String {
+    // A role's name has no dot, so this is no rank's.
+    format!("{}.logs-{map}", run.object_name(attempt, "saved"))
+}
+
+fn key(id: RankId) -> String {
+    format!("{}-{}.gz", id.rank, id.restart)
+}
+
+/// Compresses as much of the log's end as fits, in whole lines.
+fn pack(transcript: &Transcript, limit: usize) -> ByteString {
+    let mut text = &transcript.text[..];
+    let mut lacks_start = transcript.lacks_start;
+    loop {
+        let mut notes = String::new();
+        if lacks_start {
+            text = &text[text.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1)..];
+            notes += "podwright: this copy of the log has a gap: only its end was saved\n";
+        }
+        for gap in &transcript.gaps {
+            notes += &format!("podwright: this copy of the log {gap}\n");
+        }
+        let packed = compress(&[notes.as_bytes(), text].concat());
+        if packed.0.len() <= limit || text.is_empty() {
+            return packed;
+        }
+        let share_that_fits = 0.95 * limit as f64 / packed.0.len() as f64;
+        text = &text[text.len() - (text.len() as f64 * share_that_fits) as usize..];
+        lacks_start = true;
+    }
+}
+
+/// Short logs go first, so that the long ones share what those leave.
+fn pack_all(mut logs: Vec<(RankId, Transcript)>) -> BTreeMap<String, ByteString> {
+    logs.sort_by_key(|(_, transcript)| transcript.text.len());
+    let mut packed = BTreeMap::new();
+    let mut free = BYTES_IN_A_MAP;
+    for (position, (id, transcript)) in logs.iter().enumerate() {
+        let bytes = pack(transcript, free / (logs.len() - position));
+        free = free.saturating_sub(bytes.0.len());
+        packed.insert(key(*id), bytes);
+    }
+    packed
+}
+
+/// Of two supervisors' copies, the first stays.
+pub(super) async fn save(
+    cluster: &Cluster,
+    run: &Run,
+    owner: &ConfigMap,
+    attempt: u32,
+    logs: Vec<(RankId, Transcript)>,
+) -> Result<(), Error> {
+    let mut maps: BTreeMap<usize, Vec<(RankId, Transcript)>> = BTreeMap::new();
+    for (id, transcript) in logs {
+        maps.entry(id.rank % MAPS_FOR_AN_ATTEMPT).or_default().push((id, transcript));
+    }
+    for (map, logs) in maps {
+        let packed = tokio::task::spawn_blocking(|| pack_all(logs)).await.unwrap_or_default();
+        let body = json!({"immutable": true, "binaryData": packed});
+        let object = object(run, "v1", "ConfigMap", &map_name(run, attempt, map), body);
+        cluster.create::<IgnoredAny>(object, Some(owner)).await?;
+    }
+    if attempt > ATTEMPTS_KEPT {
+        delete(cluster, run, attempt - ATTEMPTS_KEPT).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn delete(cluster: &Cluster, run: &Run, attempt: u32) -> Result<(), Error> {
+    for map in 0..MAPS_FOR_AN_ATTEMPT.min(run.gang().ranks.len()) {
+        cluster.delete("v1", "ConfigMap", &map_name(run, attempt, map), &DeleteParams::default()).await?;
+    }
+    Ok(())
+}
+
+pub(crate) async fn load(cluster: &Cluster, run: &Run, id: RankId) -> Option<Vec<u8>> {
+    let api = cluster.api::<ConfigMap>();
+    let name = map_name(run, id.attempt, id.rank % MAPS_FOR_AN_ATTEMPT);
+    let map = cluster.call("read a saved log", || api.get_opt(&name)).await.ok()??;
+    unpack(&map.binary_data?.remove(&key(id))?)
+}
+
+fn unpack(packed: &ByteString) -> Option<Vec<u8>> {
+    let mut text = Vec::new();
+    flate2::read::GzDecoder::new(&packed.0[..]).take(UNPACKED_LIMIT).read_to_end(&mut text).ok()?;
+    Some(text)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_log_that_does_not_fit_keeps_its_end_and_says_so() {
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut log = |lines: usize| {
+            let text: String = (0..lines).map(|_| format!("{:032x}\n", random.u128(..))).collect();
+            Transcript { text: text.into_bytes(), ..Transcript::default() }
+        };
+        let logs = vec![(RankId::new(1, 0), log(80_000)), (RankId::new(1, 4), log(10))];
+        let packed = pack_all(logs.clone());
+        let size: usize = packed.values().map(|bytes| bytes.0.len()).sum();
+        assert!((BYTES_IN_A_MAP * 9 / 10..=BYTES_IN_A_MAP).contains(&size), "{size}");
+
+        assert_eq!(unpack(&packed["4-0.gz"]).unwrap(), logs[1].1.text);
+        let long = String::from_utf8(unpack(&packed["0-0.gz"]).unwrap()).unwrap();
+        let (note, end) = long.split_once('\n').unwrap();
+        assert!(note.contains("only its end was saved") && end.len() % 33 == 0);
+        assert!(logs[0].1.text.ends_with(end.as_bytes()));
+    }
+}

@@ -11,7 +11,7 @@ rules:
   - {apiGroups: [""], resources: [pods, configmaps], verbs: [create, get, list, watch, patch, delete]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   - {apiGroups: [""], resources: [services], verbs: [create, delete]}
-  # Only to say why a pod is slow to start.
+  # To say why a pod is slow to start, and to tell an eviction that ends with exit code 0 from a success.
   - {apiGroups: [""], resources: [events], verbs: [list]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -1,4 +1,4 @@
-//! Why a pod that has a node has not started. Its status says little of that, so its latest event is read.
+//! What only a pod's events tell: why it has not started although it has a node, and that its kubelet evicted it.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,8 +6,10 @@ use k8s_openapi::api::core::v1::Event;
 use kube::api::ListParams;
 
 use super::api::Cluster;
+use super::interruption::Interruption;
 use super::pod_facts::millis;
 use super::server_messages::mount_blocker;
+use crate::error::Error;
 use crate::rank::{Blocker, Millis, RankState, RankStatus};
 
 /// What a pending rank waits for, as something other than its pod tells it.
@@ -88,6 +90,19 @@ pub(super) async fn delays(cluster: &Cluster, uids: &HashSet<String>) -> HashMap
         }
     }
     latest_of_each_pod(events)
+}
+
+/// The evictions by kubelets, by the pod's UID.
+pub(super) async fn evictions(cluster: &Cluster) -> Result<HashMap<String, Interruption>, Error> {
+    let params = ListParams::default().fields("involvedObject.kind=Pod,reason=Evicted");
+    let read = |event: Event| {
+        let time = millis(event.first_timestamp.as_ref()?);
+        Some((event.involved_object.uid?, Interruption::of_eviction(event.message?, time)))
+    };
+    match cluster.list_all(params, read).await {
+        Err(error) if error.is_transient() => Err(error),
+        listed => Ok(listed.unwrap_or_default().into_iter().collect()),
+    }
 }
 
 /// The message of an object's latest warning.

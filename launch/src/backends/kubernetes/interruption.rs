@@ -30,6 +30,11 @@ impl Interruption {
         ended_at.is_none_or(|ended_at| ended_at >= self.signalled_at)
     }
 
+    /// From the kubelet's `Evicted` event.
+    pub(super) fn of_eviction(message: String, time: Millis) -> Self {
+        Self::at(if is_own_storage_limit(&message) { Fault::StorageLimit } else { Fault::Evicted }, message, time)
+    }
+
     fn at(fault: Fault, detail: String, time: Millis) -> Self {
         Self { fault, detail, signalled_at: time, began: Some(time) }
     }
@@ -85,7 +90,11 @@ fn by_deletion(pod: &PodFacts) -> Option<Interruption> {
 
 fn by_deadline(pod: &PodFacts) -> Option<Interruption> {
     let deadline = millis(pod.status.start_time.as_ref()?) + pod.spec.active_deadline_seconds?.unsigned_abs() * 1000;
-    let is_past_deadline = pod.status.reason.as_deref() == Some("DeadlineExceeded");
+    let is_past_deadline = match pod.status.reason.as_deref() {
+        Some(reason) => reason == "DeadlineExceeded",
+        // A pod that was stopped before it started must not look as if its node had refused it.
+        None => pod.is_stopping() && pod.has_final_phase(),
+    };
     (pod.exit().is_some() || is_past_deadline).then(|| Interruption::at(Fault::Timeout, String::new(), deadline))
 }
 

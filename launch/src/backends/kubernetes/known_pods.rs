@@ -1,8 +1,9 @@
 //! A run's pods as they were last seen. One that had ended is remembered after it has gone, since an evicted pod can
 //! vanish within a second, and its reason with it.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
+use super::interruption::Interruption;
 use super::rank_status::RankPod;
 use crate::rank::RankId;
 
@@ -47,6 +48,14 @@ impl KnownPods {
         }
         for pod in pods {
             self.update(pod);
+        }
+    }
+
+    /// `evictions` is by the pod's UID.
+    pub(super) fn confirm_successes(&mut self, mut evictions: HashMap<String, Interruption>) {
+        for pod in self.pods.values_mut().filter(|pod| pod.has_unconfirmed_success) {
+            let eviction = pod.uid.as_ref().and_then(|uid| evictions.remove(uid));
+            pod.confirm_success(eviction);
         }
     }
 

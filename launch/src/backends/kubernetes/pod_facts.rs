@@ -121,8 +121,12 @@ impl PodFacts {
         matches!(self.status.phase.as_deref(), Some("Succeeded" | "Failed"))
     }
 
-    /// A kubelet that kills a pod reports the containers' ends a moment before it gives its reason. By then it has taken
-    /// the pod's sandbox down, which is still up at the first report of a container that ended by itself.
+    /// The pod's sandbox is still up at the first report of a container that ended by itself.
+    pub(super) fn may_have_been_killed(&self) -> bool {
+        self.exit().is_some() && self.condition("PodReadyToStartContainers", "True").is_none()
+    }
+
+    /// A kubelet that kills a pod may report the containers' ends a moment before it gives its reason.
     pub(super) fn awaits_kubelets_reason(&self) -> bool {
         self.exit().is_some()
             && !self.has_final_phase()

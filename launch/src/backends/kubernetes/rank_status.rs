@@ -13,6 +13,8 @@ pub(crate) struct RankPod {
     /// As if nothing had interrupted it.
     own_status: RankStatus,
     interruption: Option<Interruption>,
+    /// A pod that exits with 0 when its kubelet evicts it can look like any success. Only an event tells them apart.
+    pub has_unconfirmed_success: bool,
     pub uid: Option<String>,
     pub version: Option<String>,
     pub gates: Vec<String>,
@@ -49,6 +51,7 @@ pub(super) fn read(pod: Pod) -> Option<RankPod> {
     Some(RankPod {
         own_status,
         interruption: Interruption::of(&pod),
+        has_unconfirmed_success: state == RankState::Succeeded && pod.may_have_been_killed(),
         gates: pod.gates(),
         started: pod.main().and_then(|state| state.running.as_ref()?.started_at.as_ref().map(millis)),
         has_anything_run: pod.has_anything_run(),
@@ -94,8 +97,17 @@ impl RankPod {
         if let Some(cause) = self.cause() {
             status.detail = cause.detail.clone();
             status.disrupted_at = cause.began;
+        } else if self.has_unconfirmed_success {
+            status.state = RankState::Running;
         }
         status
+    }
+
+    pub(super) fn confirm_success(&mut self, eviction: Option<Interruption>) {
+        self.has_unconfirmed_success = false;
+        if self.cause().is_none() {
+            self.interruption = eviction;
+        }
     }
 
     fn cause(&self) -> Option<&Interruption> {
@@ -112,6 +124,7 @@ impl RankPod {
         match earlier.cause() {
             None if earlier.has_ended() => {
                 self.interruption = None;
+                self.has_unconfirmed_success = earlier.has_unconfirmed_success;
                 self.own_status.state = earlier.own_status.state;
                 self.own_status.detail = earlier.own_status.detail.clone();
                 self.own_status.exit_code = earlier.own_status.exit_code;

@@ -22,8 +22,8 @@ use super::known_pods::KnownPods;
 use super::logs::{self, LastLine, LogCopies, LogKeeper};
 use super::placement::Placement;
 use super::rank_status::{self, RankPod};
-use super::record;
 use super::watch::{Change, RunWatch, pod_selector};
+use super::{events, record};
 use crate::backend::RunHandle;
 use crate::error::Error;
 use crate::observer::Observer;
@@ -159,6 +159,13 @@ impl ClusterRun {
         }
     }
 
+    async fn confirm_successes(&mut self) -> Result<(), Error> {
+        if self.pods.iter().any(|pod| pod.has_unconfirmed_success) {
+            self.pods.confirm_successes(events::evictions(&self.cluster).await?);
+        }
+        Ok(())
+    }
+
     async fn set_tracking(&mut self, wanted: Tracking) {
         if self.tracking.is_some_and(|tracking| tracking != wanted) {
             self.tracking = Some(wanted);
@@ -199,6 +206,7 @@ impl RunHandle for ClusterRun {
         let params = ListParams::default().labels(&pod_selector(&self.record.run));
         self.pods.replace(self.cluster.list_all(params, rank_status::read).await?);
         self.pods.forget_gone_before(self.record.status.attempt);
+        self.confirm_successes().await?;
         self.read_times_of_tied_failures().await;
         self.refreshed_at = Some(Instant::now());
         Ok(())
@@ -231,6 +239,7 @@ impl RunHandle for ClusterRun {
         if self.refreshed_at.is_none_or(|at| at.elapsed() > REFRESH_EVERY) {
             self.refresh().await?;
         }
+        self.confirm_successes().await?;
         if self.waits.are_due() {
             self.read_waits().await;
         }

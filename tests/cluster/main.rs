@@ -15,6 +15,8 @@ mod logins;
 mod logs;
 mod mpi;
 mod placement;
+mod restart_policy;
+mod soak;
 mod starts;
 mod unattended;
 

@@ -230,6 +230,8 @@ mod tests {
                         workingDir";
         let mut settings = released_gang().shapes.remove(0).settings;
         assert_eq!(names(&settings), released);
+        settings.removed_annotations.insert(podwright_spec::DEFAULT_ANNOTATIONS[0].0.to_owned());
+        assert_eq!(names(&settings), released);
         settings.keeps_entrypoint = true;
         assert_eq!(names(&settings), format!("{released} entrypoint"));
     }

@@ -82,8 +82,10 @@ impl Training<'_> {
 
     fn wait_for_supervisor(&self) {
         self.wait_until("a supervisor", || {
-            let is_at_work =
-                |pod: &Value| pod["status"]["phase"] == "Running" && pod["metadata"]["deletionTimestamp"].is_null();
+            let is_at_work = |pod: &Value| {
+                pod["status"]["phase"] == "Running"
+                    && ["deletionTimestamp", "finalizers"].iter().all(|field| pod["metadata"][field].is_null())
+            };
             self.cluster.objects("pods -l podwright.io/supervisor").iter().any(is_at_work).then_some(())
         });
     }

@@ -2,6 +2,7 @@
 
 use serde_json::{Value, json};
 
+use crate::disruptions::{Outage, wait_until_ready};
 use crate::harness::{OnCluster, Project, eventually};
 use crate::{IDLE, UNTIL_GO, assert_all_ended, create_cluster_wide, go, kubectl_with, rank_pods, script_job};
 
@@ -90,6 +91,18 @@ fn slow_a_rank_that_passes_its_own_disk_limit_has_failed_even_if_it_exits_0() {
     let script = format!("trap 'exit 0' TERM; head -c 3000000 /dev/zero >/scratch/big; {IDLE}");
     let summary = script_job(json!({"restarts": {}}), role, &script).run("run --json").exits(1).summary();
     assert_eq!(causes(&summary.0), ["failure storageLimit"]);
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster to itself"]
+fn slow_a_node_that_reboots_before_it_is_missed_is_a_disruption() {
+    let cluster = script_job(json!({}), json!({"node": "node3"}), &format!("echo up; {IDLE}"));
+    let mut running = cluster.spawn("run --json");
+    running.wait_for("] up");
+    drop(Outage::begin("node 3"));
+    let output = running.finish();
+    wait_until_ready(&cluster, "node3");
+    assert_eq!(causes(&output.exits(1).says("the node restarted").summary().0), ["disruption nodeLost"]);
 }
 
 fn running_supervisor(cluster: &OnCluster) -> Option<Value> {

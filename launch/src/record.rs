@@ -145,6 +145,7 @@ pub struct RankResult {
 pub struct HelperRestart {
     /// 1 for its first.
     pub count: u32,
+    /// When it is to be created, after any back-off.
     pub(crate) began: Millis,
     /// Once this is set, a helper that does not exist was deleted.
     pub(crate) is_created: bool,
@@ -156,7 +157,7 @@ pub struct HelperRestart {
 pub struct Cause {
     pub attempt: u32,
     pub fault: Fault,
-    /// When the rank ended or the gang fell silent, if that is known.
+    /// When the rank ended, its disruption began or the gang fell silent, if that is known.
     pub(crate) at: Option<Millis>,
     pub rank: Option<usize>,
     pub node: Option<String>,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::restarts::{has_own_restarts_left, may_restart_alone};
+use super::restarts::may_restart_alone;
 use super::view::View;
 use crate::plan::Gang;
 use crate::rank::{Fault, FaultKind, Millis, RankState, RankStatus, Recovery};
@@ -10,6 +10,8 @@ use crate::record::{Cause, RunStatus};
 
 /// How long a blocker that is unlikely to clear, such as a failed pull or a missing Secret, is waited for.
 pub const RECOVERY_TIMEOUT: Duration = Duration::from_secs(30);
+/// Beyond its grace period, how long after a helper's disruption a peer may still die of it.
+const HELPER_MISSED_FOR: Duration = Duration::from_secs(60);
 
 /// A rank of the current attempt that has not succeeded.
 #[derive(Clone, Copy)]
@@ -40,7 +42,10 @@ fn gang_cause(run: &RunStatus, fault: Fault) -> Cause {
 pub(super) fn rank_cause(run: &RunStatus, fault: Fault, Suspect { rank, status }: Suspect) -> Cause {
     let recorded_node = || run.ranks.get(&rank)?.node.clone();
     Cause {
-        at: status.and_then(|status| status.ended_at),
+        at: match fault.kind() {
+            FaultKind::Disruption => status.and_then(|status| status.disrupted_at),
+            FaultKind::Failure | FaultKind::Stall => status.and_then(|status| status.ended_at),
+        },
         rank: Some(rank),
         node: status.and_then(|status| status.node.clone()).or_else(recorded_node),
         exit_code: status.and_then(|status| status.exit_code),
@@ -104,13 +109,15 @@ fn first_disruption<'a, 'b>(
     disruptions.filter(|failed| began(failed) <= latest).min_by_key(order)
 }
 
-/// What ends the whole attempt. A helper that can restart alone does not.
+/// What ends the whole attempt. A helper that can restart alone does not, unless a peer dies of its disruption.
 pub(super) fn find_cause(gang: &Gang, run: &RunStatus, suspects: &[Suspect], view: &View) -> Option<Cause> {
     let mut failed_ranks = Vec::new();
+    let mut helpers = Vec::new();
     for &suspect in suspects {
-        if let Some(fault) = fault_of(gang, run, suspect, view)
-            && !may_restart_alone(gang, run, suspect.rank, fault, suspect.status.and_then(|status| status.exit_code))
-        {
+        let Some(fault) = fault_of(gang, run, suspect, view) else { continue };
+        if may_restart_alone(gang, run, suspect.rank, fault, suspect.status.and_then(|status| status.exit_code)) {
+            helpers.push(FailedRank { suspect, fault });
+        } else {
             failed_ranks.push(FailedRank { suspect, fault });
         }
     }
@@ -134,6 +141,9 @@ pub(super) fn find_cause(gang: &Gang, run: &RunStatus, suspects: &[Suspect], vie
         }
     }
     let cause = rank_cause(run, first.fault, first.suspect);
+    if let Some(helper) = first_disruption(&helpers, cause.at, view).filter(|_| cause.fault == Fault::Exit) {
+        return Some(rank_cause(run, helper.fault, helper.suspect));
+    }
     Some(disruption_behind(gang, run, &cause, suspects.iter().filter_map(|it| it.status), view).unwrap_or(cause))
 }
 
@@ -161,8 +171,9 @@ pub(super) fn disruption_behind<'a>(
     if blamed.attempt != run.attempt || !matches!(blamed.fault, Fault::Exit | Fault::Stalled) {
         return None;
     }
+    let ranks: Vec<&RankStatus> = ranks.collect();
     let mut candidates = Vec::new();
-    for rank in ranks.filter(|rank| !has_own_restarts_left(gang, run, rank.id.rank)) {
+    for &rank in &ranks {
         let fault = match rank.state {
             RankState::Unreachable => Fault::NodeLost,
             // Stopping a gang deletes some of its ranks.
@@ -171,6 +182,23 @@ pub(super) fn disruption_behind<'a>(
         };
         candidates.push(FailedRank { suspect: Suspect { rank: rank.id.rank, status: Some(rank) }, fault });
     }
-    let first = first_disruption(&candidates, blamed.at, view)?;
-    Some(rank_cause(run, first.fault, first.suspect))
+    match first_disruption(&candidates, blamed.at, view) {
+        Some(first) => Some(rank_cause(run, first.fault, first.suspect)),
+        None => missed_helper(gang, run, blamed.at?, &ranks, view),
+    }
+}
+
+/// The disruption of a helper that restarted alone, if at this time it was not back, or only just.
+fn missed_helper(gang: &Gang, run: &RunStatus, at: Millis, ranks: &[&RankStatus], view: &View) -> Option<Cause> {
+    let missed_for = Duration::from_secs(gang.policy.stop_grace_seconds) + HELPER_MISSED_FOR;
+    for (&number, restart) in &run.helper_restarts {
+        let is_pending = |rank: &&RankStatus| rank.id.rank == number && matches!(rank.state, RankState::Pending(_));
+        let is_away = !restart.is_created || ranks.iter().any(is_pending);
+        let is_recent = Duration::from_millis(at.saturating_sub(restart.began)) <= missed_for;
+        let came_first = Duration::from_millis(restart.cause.at.unwrap_or(0).saturating_sub(at)) <= view.lag;
+        if restart.cause.fault.kind() == FaultKind::Disruption && came_first && (is_away || is_recent) {
+            return Some(restart.cause.clone());
+        }
+    }
+    None
 }

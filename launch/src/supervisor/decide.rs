@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::blame::{self, Suspect};
-use super::restarts::may_restart_gang;
+use super::restarts::{helper_backoff, may_restart_gang};
 use super::stall::{Stall, find_stall};
 use super::view::View;
 use crate::plan::Gang;
-use crate::rank::{FaultKind, RankId, RankState, RankStatus};
+use crate::rank::{FaultKind, Millis, RankId, RankState, RankStatus};
 use crate::record::{Cause, HelperRestart, Phase, RunState, RunStatus};
 
 /// A success that is recorded survives the deletion of its pod. Waiting a little spares a write when all end together.
@@ -124,7 +124,8 @@ impl Attempt<'_> {
         let mut next = self.next();
         if let Some(rank) = cause.rank {
             let count = self.status.rank_id(rank).restart + 1;
-            next.helper_restarts.insert(rank, HelperRestart { count, began: self.view.now, is_created: false, cause });
+            let began = self.view.now + helper_backoff(cause.fault, count).as_millis() as Millis;
+            next.helper_restarts.insert(rank, HelperRestart { count, began, is_created: false, cause });
             next.ranks.remove(&rank);
         }
         Step::Store(next)
@@ -138,9 +139,11 @@ impl Attempt<'_> {
         if next.helper_restarts != self.status.helper_restarts {
             return Step::Store(next);
         }
+        let due: Vec<usize> = ranks.iter().copied().filter(|&rank| self.status.began(rank) <= self.view.now).collect();
         match self.view.refusal {
             Some(refusal) => self.fail(blame::refused(self.status, refusal)),
-            None => self.create(ranks),
+            None if due.is_empty() => self.stop_stale_ranks().unwrap_or(Step::Wait),
+            None => self.create(&due),
         }
     }
 

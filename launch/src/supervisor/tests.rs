@@ -70,11 +70,16 @@ impl Scene {
         decide(&self.gang, &self.status, &view)
     }
 
+    #[track_caller]
+    fn store(&mut self, now: Millis) {
+        let Step::Store(status) = self.step(now) else { panic!("{:?}", self.step(now)) };
+        self.status = status;
+    }
+
     /// Stores the cause that is found, and returns its fault and rank.
     #[track_caller]
     fn blame(&mut self, now: Millis) -> (Fault, Option<usize>) {
-        let Step::Store(status) = self.step(now) else { panic!("{:?}", self.step(now)) };
-        self.status = status;
+        self.store(now);
         (self.status.causes[0].fault, self.status.causes[0].rank)
     }
 }
@@ -142,6 +147,47 @@ fn only_time_without_progress_counts_against_a_first_start() {
     restart.status.attempt_began = 1;
     assert_eq!(restart.step(600_000), Step::Wait);
     assert_eq!(restart.blame(901_000).0, Fault::StartTimeout);
+}
+
+/// Rank 1 is a helper that may restart alone.
+fn with_helper() -> Scene {
+    let mut scene = Scene::new(2);
+    scene.gang.ranks[1].helper = true;
+    scene.gang.ranks[1].restarts = 3;
+    scene
+}
+
+#[test]
+fn a_peer_that_dies_of_a_helpers_disruption_uses_no_failure() {
+    let mut both_at_once = with_helper();
+    both_at_once.disrupt(1, RankState::Failed(Fault::Evicted), 2000);
+    both_at_once.end(0, Fault::Exit, 1, 3000);
+    assert_eq!(both_at_once.blame(9000), (Fault::Evicted, Some(1)));
+
+    for (exit_at, expected) in [(20_000, (Fault::Evicted, Some(1))), (600_000, (Fault::Exit, Some(0)))] {
+        let mut scene = with_helper();
+        scene.disrupt(1, RankState::Failed(Fault::Evicted), 2000);
+        scene.store(2000);
+        scene.ranks[1] = RankStatus::new(scene.status.rank_id(1), RankState::Running);
+        scene.store(5000);
+        scene.end(0, Fault::Exit, 1, exit_at);
+        assert_eq!(scene.blame(exit_at + 2000), expected);
+    }
+}
+
+#[test]
+fn a_helper_that_keeps_crashing_waits_longer_each_time() {
+    let mut scene = with_helper();
+    for (restart, backoff) in [(1, 1000), (2, 2000), (3, 4000)] {
+        let crashed_at = Millis::from(restart) * 10_000;
+        let id = RankId { attempt: 1, rank: 1, restart };
+        scene.end(1, Fault::Exit, 4, crashed_at);
+        scene.store(crashed_at);
+        assert_eq!(scene.step(crashed_at + backoff - 1), Step::Wait);
+        assert_eq!(scene.step(crashed_at + backoff), Step::Create(vec![id]));
+        scene.ranks[1] = RankStatus::new(id, RankState::Running);
+        scene.store(crashed_at + backoff);
+    }
 }
 
 fn with_stall_timeout(size: usize) -> Scene {

@@ -60,7 +60,13 @@ fn first_of_the_last_errors<'a>(lines: &[&'a str]) -> Vec<&'a str> {
         }
         end = exception.traceback;
     }
-    shown.to_vec()
+    // A handled exception may be just before the real one, so the last is always named too.
+    let last = last_exception(lines).filter(|last| last.message >= shown.len());
+    let mut shown = shown.to_vec();
+    if let Some(last) = last {
+        shown.extend(["[...]", lines[last.message]]);
+    }
+    shown
 }
 
 /// The positions of a traceback's heading, and of the line that names its exception.
@@ -105,8 +111,16 @@ mod tests {
         for [first, second] in [["[rank1]: ", "[rank0]: "], ["", ""]] {
             let handled = traceback("", "OSError: handled") + &"step\n".repeat(10);
             let output = handled + &traceback(first, "ValueError: real") + &traceback(second, "RuntimeError: peer");
-            assert_eq!(under_torchrun(&output, 1).last().unwrap(), "ValueError: real");
+            let shown = under_torchrun(&output, 1);
+            let first_part = shown.split(|line| line == "[...]").next().unwrap();
+            assert_eq!(first_part.last().unwrap(), "ValueError: real");
         }
+    }
+
+    #[test]
+    fn an_exception_that_was_handled_just_before_does_not_hide_the_real_one() {
+        let output = traceback("", "ImportError: handled") + "step\n" + &traceback("", "MemoryError: real");
+        assert_eq!(under_torchrun(&output, 1).last().unwrap(), "MemoryError: real");
     }
 
     #[test]

@@ -4,16 +4,14 @@
 //! else in the container is killed. So a second shell stands in front, and the image needs nothing that it did not.
 
 const SCRIPT: &str = include_str!("shell.sh");
-const SHELLS: [&str; 4] = ["/bin/sh", "sh", "/bin/bash", "bash"];
+const SHELLS: [&str; 4] = ["sh", "dash", "ash", "bash"];
 
-/// Any command but `SHELL -c TEXT` stays as it is. The user's text stays a word of its own.
+/// A command that does not begin with a shell stays as it is. The user's words stay words of their own.
 pub(crate) fn pass_on_sigterm(command: Vec<String>) -> Vec<String> {
-    let [shell, flag, _text, ..] = command.as_slice() else { return command };
-    if !SHELLS.contains(&shell.as_str()) || flag != "-c" {
-        return command;
-    }
+    let is_shell = |program: &&String| SHELLS.contains(&program.rsplit('/').next().unwrap_or_default());
+    let Some(shell) = command.first().filter(is_shell) else { return command };
     let lines: Vec<&str> = SCRIPT.lines().map(str::trim).filter(|line| !line.starts_with('#')).collect();
-    let mut wrapped = vec![shell.clone(), flag.clone(), lines.join("\n"), "podwright".to_owned()];
+    let mut wrapped = vec![shell.clone(), "-c".to_owned(), lines.join("\n"), "podwright".to_owned()];
     wrapped.extend(command);
     wrapped
 }
@@ -32,7 +30,7 @@ mod tests {
     const SAVE: &str = "trap 'sleep 0.5; echo saving; kill $! && touch saved; exit' TERM; sleep 600 & echo up; wait";
 
     fn wrapped(shell: &str, text: &str) -> Command {
-        let words = pass_on_sigterm(vec![shell.to_owned(), "-c".to_owned(), text.to_owned()]);
+        let words = pass_on_sigterm(shell.split(' ').chain([text]).map(str::to_owned).collect());
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
         command
@@ -40,8 +38,16 @@ mod tests {
 
     #[test]
     fn the_program_saves_before_the_command_ends_and_nothing_follows_it() {
-        for shell in ["/bin/sh", "bash"] {
-            for text in ["{}", "cd . && {}; touch next", "{} | tee log", "{} & wait", "sh -c '{}; true'; touch next"] {
+        let texts = [
+            "{}",
+            "cd . && {}; touch next",
+            "{} | grep --line-buffered . | tee log",
+            "{} & wait",
+            "sh -c '{}; true'; touch next",
+            "trap '[ -e saved ] || touch next; exit' TERM EXIT; {} & wait",
+        ];
+        for shell in ["/bin/sh -c", "bash -ec"] {
+            for text in texts {
                 let folder = tempfile::tempdir().unwrap();
                 std::fs::write(folder.path().join("save.sh"), SAVE).unwrap();
                 let mut command = wrapped(shell, &text.replace("{}", PROGRAM));
@@ -58,7 +64,7 @@ mod tests {
 
     #[test]
     fn the_text_and_its_exit_code_pass_through() {
-        let output = wrapped("/bin/sh", "echo \"$0\" $# '$(x) \"'; exit 7").output().unwrap();
+        let output = wrapped("/bin/sh -c", "echo \"$0\" $# '$(x) \"'; exit 7").output().unwrap();
         assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"/bin/sh 0 $(x) \"\n"[..]));
         let list = ["python", "-c", "pass"].map(str::to_owned).to_vec();
         assert_eq!(pass_on_sigterm(list.clone()), list);

@@ -1,34 +1,56 @@
 #!/bin/sh
-# Runs its arguments, a shell and its script. On SIGTERM it signals that shell and the programs that it runs, and waits
-# for them all. A program's own children are left to it: a data loader that died would end the saving of a checkpoint.
+# Runs its arguments, a shell and its script, and on SIGTERM stops that shell and all that it runs.
 # shellcheck disable=SC3013 # dash, bash and BusyBox all have -ef
-signal() {
-  if [ "/proc/$1/exe" -ef "/proc/$$/exe" ] || [ "/proc/$1/exe" -ef /bin/sh ] || [ "/proc/$1/exe" -ef /bin/bash ]; then
-    # So that it starts nothing unseen.
-    kill -STOP "$1"
-    for stat in /proc/[0-9]*/stat; do
-      read -r line <"$stat" || continue
-      parent=${line##*) ? }
-      [ "${parent%% *}" = "$1" ] || continue
-      awaited="$awaited ${line%% *}"
-      # It ends with its input. Without it, the program's next line would be a broken pipe.
-      case $line in *" (tee) "*) ;; *) signal "${line%% *}" ;; esac
-    done
-  fi
-  kill -TERM "$1"
-  kill -CONT "$1"
+is_shell() {
+  [ "/proc/$1/exe" -ef "/proc/$$/exe" ] || [ "/proc/$1/exe" -ef /bin/sh ] || [ "/proc/$1/exe" -ef /bin/bash ]
 }
-stop() {
-  trap '' TERM
-  awaited=
-  signal "$!"
-  wait "$!"
-  status=$?
-  for pid in $awaited; do
-    while read -r line <"/proc/$pid/stat" && [ "${line##*) Z }" = "$line" ]; do sleep 0.1 || sleep 1; done
+await() {
+  while read -r line <"/proc/$1/stat" && [ "${line##*) Z }" = "$line" ]; do sleep 0.1 || sleep 1; done
+}
+find_children() {
+  programs=
+  filters=
+  for stat in /proc/[0-9]*/stat; do
+    read -r line <"$stat" || continue
+    parent=${line##*) ? }
+    [ "${parent%% *}" = "$1" ] || continue
+    name=${line#*\(}
+    case ${name%\)*} in
+      tee | grep | egrep | sed | awk | gawk | mawk | tr | cut | ts | jq) filters="$filters ${line%% *}" ;;
+      *) programs="$programs ${line%% *}" ;;
+    esac
   done
-  exit "$status"
+}
+stop_programs() {
+  for pid in $programs; do stop "$pid" & done
+  wait
+}
+# A shell is paused until its programs have ended, so that it starts nothing new and its traps run after their saving.
+# A program is told before its children: a data loader that died would end the saving of a checkpoint.
+# A filter ends with its input. Without it, the program's next line would be a broken pipe.
+stop() {
+  if is_shell "$1"; then
+    kill -STOP "$1"
+    find_children "$1"
+    stop_programs
+    kill -TERM "$1"
+    kill -CONT "$1"
+    await "$1"
+  else
+    find_children "$1"
+    kill -TERM "$1"
+    await "$1"
+    stop_programs
+  fi
+  for pid in $filters; do await "$pid"; done
+}
+on_sigterm() {
+  trap '' TERM
+  (stop "$!")
+  wait "$!"
+  exit
 } 2>/dev/null
-trap stop TERM
-"$@" &
+trap on_sigterm TERM
+# A job in the background would lose its input, and ignore SIGINT. dash does the latter all the same.
+{ (trap - INT QUIT && exec "$@") <&3 3<&- & } 3<&0
 wait "$!"

@@ -24,9 +24,23 @@ fn a_save_of_several_seconds_ends_within_the_default_grace() {
 
 #[test]
 fn a_program_is_reached_behind_a_pipe_or_a_second_shell() {
-    for command in [format!("{PROGRAM} | tee log"), format!("sh -c '{PROGRAM}; true' & wait")] {
+    for command in [format!("{PROGRAM} | grep --line-buffered . | tee log"), format!("sh -c '{PROGRAM}; true' & wait")]
+    {
         assert!(cancelled(&command, 1).outside("home/saved").exists(), "{command}");
     }
+}
+
+#[test]
+fn a_scripts_trap_runs_after_its_program_has_saved() {
+    let project = cancelled(&format!("trap 'cp $HOME/saved $HOME/uploaded; exit' TERM; {PROGRAM} & wait"), 1);
+    assert!(project.outside("home/uploaded").exists());
+}
+
+#[test]
+fn a_program_is_told_once_its_launcher_has_ended() {
+    // `find` ends at SIGTERM, and does not pass it on.
+    let project = cancelled(&format!("find . -maxdepth 0 -exec {PROGRAM} ';'"), 1);
+    assert!(project.outside("home/saved").exists());
 }
 
 #[test]

@@ -8,12 +8,13 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::Path;
 use std::process::{Child, Command, ExitStatus, Stdio};
 use std::sync::mpsc;
+use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use podwright_spec::DEFAULT_STOP_GRACE_SECONDS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
-use super::processes::{Terminated, kill_own_children, terminate};
+use super::processes::{kill_own_children, terminate};
 use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, poll_interval};
 use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::state::StateFolder;
@@ -27,7 +28,8 @@ const KILL_ORPHANS_WITHIN: Duration = Duration::from_secs(5);
 
 /// A rank that has been sent SIGTERM.
 struct Stopping {
-    processes: Terminated,
+    /// Ends when all of its processes have.
+    terminating: Option<JoinHandle<()>>,
     deadline: Instant,
 }
 
@@ -131,9 +133,9 @@ impl Keeper {
                 supervisor_checked_at = Instant::now();
             }
         };
-        // A shell ends at once, while the program that it ran may be saving its work.
-        if let Some(Stopping { processes, deadline }) = stopping {
-            while Instant::now() < deadline && processes.is_any_running() {
+        // A launcher may end at once, while the program that it ran is saving its work.
+        if let Some(Stopping { terminating: Some(terminating), deadline }) = stopping {
+            while Instant::now() < deadline && !terminating.is_finished() {
                 std::thread::sleep(interval);
             }
         }
@@ -141,15 +143,12 @@ impl Keeper {
     }
 
     fn begin_to_stop(&self, first_process: u32, group: Pid) -> Stopping {
-        // Paused, so that a shell starts nothing unseen.
-        _ = kill_process_group(group, Signal::STOP);
-        let processes = terminate(first_process);
-        if processes.is_empty() {
+        let terminating = terminate(first_process);
+        if terminating.is_none() {
             _ = kill_process_group(group, Signal::TERM);
         }
-        _ = kill_process_group(group, Signal::CONT);
         let grace = Duration::from_secs(self.task.stop_grace_seconds.unwrap_or(DEFAULT_STOP_GRACE_SECONDS));
-        Stopping { processes, deadline: Instant::now() + grace }
+        Stopping { terminating, deadline: Instant::now() + grace }
     }
 
     fn run_kill_command(&self) {

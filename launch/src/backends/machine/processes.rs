@@ -1,10 +1,15 @@
 //! Finds and signals a rank's processes, on Linux and on macOS.
 
 use std::ffi::OsStr;
+use std::thread;
+use std::time::Duration;
 
-use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, Signal, System, UpdateKind};
+use rustix::process::{Signal, kill_process};
+use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate, System, UpdateKind};
 
 const SHELLS: [&str; 6] = ["sh", "dash", "ash", "bash", "zsh", "busybox"];
+const FILTERS: [&str; 11] = ["tee", "grep", "egrep", "sed", "awk", "gawk", "mawk", "tr", "cut", "ts", "jq"];
+const POLL_EVERY: Duration = Duration::from_millis(50);
 
 /// `None` on a system whose processes cannot be listed.
 fn read(which: ProcessesToUpdate, details: ProcessRefreshKind) -> Option<System> {
@@ -35,36 +40,89 @@ pub(super) fn kill_own_children() {
     }
 }
 
-/// The processes that have been asked to end.
-pub(super) struct Terminated(Vec<Pid>);
-
-/// Sends SIGTERM to this process and, if it is a shell, to the programs that it runs: as `shell.sh` does in a container,
-/// and for the same reasons.
-pub(super) fn terminate(first: u32) -> Terminated {
-    let details = ProcessRefreshKind::nothing().with_exe(UpdateKind::Always);
-    let Some(system) = read(ProcessesToUpdate::All, details) else { return Terminated(Vec::new()) };
-    let mut awaited = Vec::new();
-    let mut found: Vec<&Process> = system.process(Pid::from_u32(first)).into_iter().collect();
-    while let Some(process) = found.pop() {
-        awaited.push(process.pid());
-        let program = process.exe().and_then(|path| path.file_name()?.to_str());
-        if program.is_some_and(|name| SHELLS.contains(&name)) {
-            found.extend(children(&system, process.pid()));
-        }
-        if process.name() != "tee" {
-            process.kill_with(Signal::Term);
-        }
-    }
-    Terminated(awaited)
+/// A process as it was when it was found. Its id alone may pass to another.
+#[derive(Clone, Copy)]
+struct Found {
+    pid: Pid,
+    start_time: u64,
+    is_shell: bool,
+    is_filter: bool,
 }
 
-impl Terminated {
-    pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+impl Found {
+    fn of(process: &Process) -> Self {
+        let program = process.exe().and_then(|path| path.file_name()?.to_str());
+        Self {
+            pid: process.pid(),
+            start_time: process.start_time(),
+            is_shell: program.is_some_and(|name| SHELLS.contains(&name)),
+            is_filter: FILTERS.iter().any(|name| process.name() == *name),
+        }
     }
 
-    pub(super) fn is_any_running(&self) -> bool {
-        let system = read(ProcessesToUpdate::Some(&self.0), ProcessRefreshKind::nothing());
-        system.is_some_and(|system| system.processes().values().any(|it| it.status() != ProcessStatus::Zombie))
+    fn children(self) -> Vec<Self> {
+        let system = read(ProcessesToUpdate::All, ProcessRefreshKind::nothing().with_exe(UpdateKind::Always));
+        system.map(|system| children(&system, self.pid).map(Self::of).collect()).unwrap_or_default()
     }
+
+    fn is_running(self) -> bool {
+        let Some(system) = read(ProcessesToUpdate::Some(&[self.pid]), ProcessRefreshKind::nothing()) else {
+            return false;
+        };
+        let process = system.process(self.pid);
+        process.is_some_and(|it| it.start_time() == self.start_time && it.status() != ProcessStatus::Zombie)
+    }
+
+    fn signal(self, signal: Signal) {
+        if let Some(pid) = rustix::process::Pid::from_raw(self.pid.as_u32() as i32)
+            && self.is_running()
+        {
+            _ = kill_process(pid, signal);
+        }
+    }
+
+    fn wait(self) {
+        while self.is_running() {
+            thread::sleep(POLL_EVERY);
+        }
+    }
+
+    /// In the order of `shell.sh`, which gives the reasons.
+    fn stop(self) {
+        let children;
+        if self.is_shell {
+            self.signal(Signal::STOP);
+            children = self.children();
+            stop_programs(&children);
+            self.signal(Signal::TERM);
+            self.signal(Signal::CONT);
+            self.wait();
+        } else {
+            children = self.children();
+            self.signal(Signal::TERM);
+            self.wait();
+            stop_programs(&children);
+        }
+        for child in children {
+            child.wait();
+        }
+    }
+}
+
+fn stop_programs(processes: &[Found]) {
+    thread::scope(|scope| {
+        for &program in processes.iter().filter(|process| !process.is_filter) {
+            if thread::Builder::new().spawn_scoped(scope, move || program.stop()).is_err() {
+                program.signal(Signal::TERM);
+            }
+        }
+    });
+}
+
+/// Begins to stop this process and all that it runs. The thread ends when they have. `None` if nothing was signalled.
+pub(super) fn terminate(first: u32) -> Option<thread::JoinHandle<()>> {
+    let pid = Pid::from_u32(first);
+    let system = read(ProcessesToUpdate::Some(&[pid]), ProcessRefreshKind::nothing().with_exe(UpdateKind::Always))?;
+    let first = Found::of(system.process(pid)?);
+    thread::Builder::new().spawn(move || first.stop()).ok()
 }

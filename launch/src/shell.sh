@@ -48,7 +48,7 @@ on_sigterm() {
   trap '' TERM
   (stop "$!")
   wait "$!"
-  exit
+  exit "$?"
 } 2>/dev/null
 trap on_sigterm TERM
 # A job in the background would lose its input, and ignore SIGINT. dash does the latter all the same.

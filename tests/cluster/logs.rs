@@ -67,6 +67,22 @@ fn a_deleted_ranks_log_stays_readable_and_with_storage_every_log_does() {
 }
 
 #[test]
+#[ignore = "needs the test cluster"]
+fn a_deleted_ranks_log_is_saved_while_its_peer_still_has_its_grace() {
+    let script = format!("[ $PODWRIGHT_RANK = 1 ] && trap '' TERM; seq 100; {UNTIL_GO}");
+    let cluster = script_job(json!({"stopGrace": "10m"}), json!({"replicas": 2}), &script);
+    let mut running = cluster.spawn("run");
+    running.wait_for("rank-0] 100").wait_for("rank-1] 100");
+    let pods = rank_pods(&cluster);
+    let run = pods[0]["metadata"]["labels"]["podwright.io/run"].as_str().unwrap();
+    cluster.kubectl(&format!("delete pod {}", name(&pods[0])));
+    eventually("the saved log", || cluster.kubectl("get configmaps -o name").contains(".logs-").then_some(()));
+    running.signal("KILL").finish();
+    assert_eq!(cluster.on_another_machine().run(&format!("logs {run}")).ok().log("job/rank-0"), numbers(100));
+    go(&cluster, &pods[1]);
+}
+
+#[test]
 #[ignore = "slow; needs the test cluster to itself"]
 fn slow_the_log_and_last_lines_of_a_rank_outlive_its_node() {
     let cluster = script_job(json!({}), json!({"node": "node3"}), &format!("seq 100; {IDLE}"));

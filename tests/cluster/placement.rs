@@ -135,6 +135,22 @@ fn a_rank_that_is_held_back_gives_the_reason_of_the_one_that_goes_first() {
 
 #[test]
 #[ignore = "needs the test cluster"]
+fn no_gate_is_left_to_a_supervisor_that_the_user_named() {
+    let role = json!({"replicas": 2, "overrides": [{"index": 1, "node": "node2"}]});
+    let cluster = crate::script_job(json!({"spread": true}), role, crate::IDLE);
+    // This image has no Podwright, so only the command can lift a gate.
+    let named = format!(r#""kubernetes":{{"supervisorImage":"{}"}},"jobs""#, base("busybox"));
+    cluster.replace("podwright.yaml", r#""jobs""#, &named);
+    let mut running = cluster.spawn("run --detach");
+    let is_placed = |pod: &&Value| pod["spec"]["nodeName"].is_string();
+    crate::harness::eventually("both ranks to have nodes", || {
+        (rank_pods(&cluster).iter().filter(is_placed).count() == 2).then_some(())
+    });
+    running.signal("INT").finish();
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
 fn an_exclusive_rank_waits_for_a_node_with_no_other_rank() {
     let cluster = crate::script_job(json!({}), json!({"node": "node1"}), &format!("echo up; {}", crate::IDLE));
     let mut other = cluster.spawn("run");

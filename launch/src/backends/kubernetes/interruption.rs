@@ -30,6 +30,11 @@ impl Interruption {
         ended_at.is_none_or(|ended_at| ended_at >= self.signalled_at)
     }
 
+    /// For one that was seen before the program ended, whatever the node's clock says.
+    pub(super) fn before_any_end(self) -> Self {
+        Self { signalled_at: 0, ..self }
+    }
+
     /// From the kubelet's `Evicted` event.
     pub(super) fn of_eviction(message: String, time: Millis) -> Self {
         Self::at(if is_own_storage_limit(&message) { Fault::StorageLimit } else { Fault::Evicted }, message, time)

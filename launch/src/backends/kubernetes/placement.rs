@@ -87,14 +87,20 @@ impl Placement {
             }
             group_of_rank.push(*position);
         }
-        // A gang scheduler needs all pods at once, and a rank with a pod affinity may need any other to go first.
+        let mut pinned_nodes: BTreeSet<String> = gang.ranks.iter().filter_map(|rank| rank.node.clone()).collect();
+        pinned_nodes.extend(specs.iter().filter_map(|spec| Some(spec["nodeName"].as_str()?.to_owned())));
+        // A node's name and its host name label are nearly always the same. Where they are not, a preference remains.
+        pinned_nodes.extend(of_shape.iter().filter_map(|constraints| constraints.selector.get(HOST_NAME).cloned()));
+        // Another scheduler may need all pods at once, and a rank with a pod affinity may need any other to go first.
         let has_pod_affinity = specs.iter().any(|spec| spec["affinity"]["podAffinity"].is_object());
+        let has_own_scheduler =
+            specs.iter().any(|spec| spec["schedulerName"].as_str().is_some_and(|name| name != "default-scheduler"));
         Self {
             groups,
             group_of_rank,
-            pinned_nodes: gang.ranks.iter().filter_map(|rank| rank.node.clone()).collect(),
+            pinned_nodes,
             keeps_ranks_apart: gang.policy.spread || gang.policy.exclusive,
-            is_ordered: gang.policy.gang.is_none() && !has_pod_affinity,
+            is_ordered: gang.policy.gang.is_none() && !has_own_scheduler && !has_pod_affinity,
         }
     }
 
@@ -288,12 +294,22 @@ mod tests {
             (true, [free.clone(), free.clone()], vec![]),
             (true, [ssd.clone(), json!({"nodeSelector": {"disk": "hdd", "zone": "a"}})], vec![]),
             (true, [free.clone(), json!({"nodeSelector": {"disk": "ssd"}, "affinity": {"podAffinity": {}}})], vec![]),
+            (true, [json!({"schedulerName": "yunikorn"}), ssd.clone()], vec![]),
             (false, [free, ssd], vec![]),
             (false, [asks_for("cpu"), asks_for("nvidia.com/gpu")], vec![0]),
         ];
         for (spread, specs, expected) in cases {
             assert_eq!(gated(&gang(spread, &specs)), expected, "{specs:?}");
         }
+    }
+
+    #[test]
+    fn a_host_name_selector_pins_a_rank_as_node_does() {
+        let gang = gang(true, &[json!({}), json!({"nodeSelector": {HOST_NAME: "taken"}})]);
+        let mut pod = json!({});
+        Placement::new(&gang).steer(&mut pod, 0, &[]);
+        let terms = &pod["spec"]["affinity"]["nodeAffinity"][REQUIRED]["nodeSelectorTerms"];
+        assert_eq!(*terms, json!([{"matchFields": [node_name("NotIn", "taken")]}]));
     }
 
     #[test]

@@ -137,6 +137,10 @@ impl RankPod {
                 if !has_better_reason {
                     self.interruption = Some(cause.clone());
                 }
+                // A program that saves and exits with 0 must never pass for one that finished its work.
+                if self.own_status.state == RankState::Succeeded {
+                    self.interruption = self.interruption.take().map(Interruption::before_any_end);
+                }
             }
         }
     }
@@ -291,6 +295,14 @@ mod tests {
         let mut last = pod(&[exits(0, 12), deleted(90, 0)]);
         last.remember(&pod(&[main_is(json!({"running": {}})), deleted(10, 30)]));
         assert_eq!(last.state(), RankState::Failed(Fault::Deleted));
+    }
+
+    #[test]
+    fn an_exit_with_0_after_an_eviction_is_no_success_on_a_node_whose_clock_lags() {
+        let evicted = condition("DisruptionTarget", "True", "EvictionByEvictionAPI", 50);
+        let mut last = pod(&[exits(0, 12), evicted.clone()]);
+        last.remember(&pod(&[main_is(json!({"running": {}})), evicted]));
+        assert_eq!(last.state(), RankState::Failed(Fault::Evicted));
     }
 
     #[test]

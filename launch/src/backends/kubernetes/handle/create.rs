@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use tokio_util::sync::CancellationToken;
 
 use super::{CALLS_AT_ONCE, ClusterRun};
+use crate::backend::RunHandle;
 use crate::backends::kubernetes::attempt::AttemptObjects;
 use crate::backends::kubernetes::gang_scheduler::is_kueue;
 use crate::backends::kubernetes::kueue;
@@ -23,6 +24,7 @@ use crate::rank::RankId;
 
 /// A quota still counts a pod for a moment after its program has ended, as that of the job before may just have.
 const QUOTA_CATCHES_UP_WITHIN: Duration = Duration::from_secs(8);
+const ORDER_KEPT_BEFORE_HAND_OVER: Duration = Duration::from_secs(10);
 
 /// For each group of ranks that must still wait, the pod that it waits for.
 pub(super) type GatedGroups<'a> = HashMap<usize, &'a RankPod>;
@@ -191,6 +193,24 @@ impl ClusterRun {
                 free.push(pod.id());
             }
         }
+        self.lift_gates_of(free).await
+    }
+
+    /// For a hand-over to a supervisor that may know no gates. The order is kept only while pods find nodes quickly.
+    pub(super) async fn lift_all_gates(&mut self) -> Result<(), Error> {
+        let began = Instant::now();
+        loop {
+            self.lift_gates().await?;
+            let gated: Vec<RankId> =
+                self.pods.iter().filter(|pod| self.has_placement_gate(pod)).map(RankPod::id).collect();
+            if gated.is_empty() || began.elapsed() > ORDER_KEPT_BEFORE_HAND_OVER {
+                return self.lift_gates_of(gated).await;
+            }
+            self.wait().await?;
+        }
+    }
+
+    async fn lift_gates_of(&mut self, free: Vec<RankId>) -> Result<(), Error> {
         let this = &*self;
         let patch =
             &Patch::Strategic(json!({"spec": {"schedulingGates": [{"name": placement::GATE, "$patch": "delete"}]}}));

@@ -214,6 +214,7 @@ impl RunHandle for ClusterRun {
 
     async fn reconcile(&mut self, observer: &dyn Observer) -> Result<(), Error> {
         self.logs.update(&self.pods, self.record.status.attempt).await;
+        _ = self.logs.save_first_lost(&self.pods, self.record.status.attempt, &self.record_object).await;
         self.delete_pods_that_ignore_their_stop().await?;
         if self.record.status.phase == Phase::Launched {
             self.set_tracking(Tracking::Off).await;
@@ -308,6 +309,11 @@ impl RunHandle for ClusterRun {
 
     async fn detach(&mut self, image: Option<&SupervisorImage>, observer: &dyn Observer) -> Result<(), Error> {
         let no_image = || Error::misuse("there is no image for the supervisor", "set kubernetes.supervisorImage");
-        detach::start_supervisor(&self.cluster, &self.record.run, image.ok_or_else(no_image)?, observer).await
+        let image = image.ok_or_else(no_image)?;
+        // Only Podwright's own image has a known architecture. One that the user named may hold release 0.1.0.
+        if image.architecture.is_none() {
+            self.lift_all_gates().await?;
+        }
+        detach::start_supervisor(&self.cluster, &self.record.run, image, observer).await
     }
 }

@@ -41,11 +41,21 @@ pub(crate) struct LogKeeper {
     followed: BTreeMap<RankId, Followed>,
     marked: HashSet<RankId>,
     readers: JoinSet<()>,
+    /// The last attempt for which `save_first_lost` has saved anything.
+    saved_early: Option<u32>,
 }
 
 impl LogKeeper {
     pub(crate) fn new(cluster: Cluster, run: Arc<Run>, copies: LogCopies) -> Self {
-        Self { cluster, run, copies, followed: BTreeMap::new(), marked: HashSet::new(), readers: JoinSet::new() }
+        Self {
+            cluster,
+            run,
+            copies,
+            followed: BTreeMap::new(),
+            marked: HashSet::new(),
+            readers: JoinSet::new(),
+            saved_early: None,
+        }
     }
 
     pub(crate) fn last_write(&self, id: RankId) -> Option<Millis> {
@@ -99,6 +109,31 @@ impl LogKeeper {
             }
         }
         _ = timeout(WAIT_FOR_LAST_LINES, futures::future::join_all(patches)).await;
+    }
+
+    /// A drain may take this supervisor too, before the other ranks have used up their grace. So the logs of an
+    /// attempt's first deleted pods are saved at once.
+    pub(crate) async fn save_first_lost(
+        &mut self,
+        pods: &KnownPods,
+        attempt: u32,
+        owner: &ConfigMap,
+    ) -> Result<(), Error> {
+        if self.saved_early == Some(attempt) || !pods.of_attempt(attempt).any(RankPod::is_alive) {
+            return Ok(());
+        }
+        let mut logs = Vec::new();
+        for (&id, followed) in &self.followed {
+            let is_lost = pods.get(id).is_none_or(|pod| pod.is_deleted && !pod.is_alive());
+            if is_lost && followed.copy.finished.is_cancelled() {
+                logs.push((id, followed.copy.transcript()));
+            }
+        }
+        if logs.is_empty() {
+            return Ok(());
+        }
+        self.saved_early = Some(attempt);
+        saved::save_map(&self.cluster, &self.run, owner, attempt, saved::FIRST_LOST_MAP, logs).await
     }
 
     /// For an attempt whose ranks have ended. It saves the logs of the pods that are lost, and with `storage` all.

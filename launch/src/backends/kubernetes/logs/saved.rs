@@ -20,6 +20,8 @@ use crate::rank::RankId;
 use crate::record::Run;
 
 const MAPS_FOR_AN_ATTEMPT: usize = 4;
+/// One more, which is written while the attempt still has live ranks.
+pub(super) const FIRST_LOST_MAP: usize = MAPS_FOR_AN_ATTEMPT;
 const ATTEMPTS_KEPT: u32 = 20;
 /// The rest of a ConfigMap is for its keys.
 const BYTES_IN_A_MAP: usize = CONFIG_MAP_LIMIT - (64 << 10);
@@ -82,10 +84,7 @@ pub(super) async fn save(
         maps.entry(id.rank % MAPS_FOR_AN_ATTEMPT).or_default().push((id, transcript));
     }
     for (map, logs) in maps {
-        let packed = tokio::task::spawn_blocking(|| pack_all(logs)).await.unwrap_or_default();
-        let body = json!({"immutable": true, "binaryData": packed});
-        let object = object(run, "v1", "ConfigMap", &map_name(run, attempt, map), body);
-        cluster.create::<IgnoredAny>(object, Some(owner)).await?;
+        save_map(cluster, run, owner, attempt, map, logs).await?;
     }
     if attempt > ATTEMPTS_KEPT {
         delete(cluster, run, attempt - ATTEMPTS_KEPT).await?;
@@ -93,8 +92,23 @@ pub(super) async fn save(
     Ok(())
 }
 
+pub(super) async fn save_map(
+    cluster: &Cluster,
+    run: &Run,
+    owner: &ConfigMap,
+    attempt: u32,
+    map: usize,
+    logs: Vec<(RankId, Transcript)>,
+) -> Result<(), Error> {
+    let packed = tokio::task::spawn_blocking(|| pack_all(logs)).await.unwrap_or_default();
+    let body = json!({"immutable": true, "binaryData": packed});
+    let object = object(run, "v1", "ConfigMap", &map_name(run, attempt, map), body);
+    cluster.create::<IgnoredAny>(object, Some(owner)).await?;
+    Ok(())
+}
+
 pub(crate) async fn delete(cluster: &Cluster, run: &Run, attempt: u32) -> Result<(), Error> {
-    for map in 0..MAPS_FOR_AN_ATTEMPT.min(run.gang().ranks.len()) {
+    for map in (0..MAPS_FOR_AN_ATTEMPT.min(run.gang().ranks.len())).chain([FIRST_LOST_MAP]) {
         cluster.delete("v1", "ConfigMap", &map_name(run, attempt, map), &DeleteParams::default()).await?;
     }
     Ok(())
@@ -102,9 +116,14 @@ pub(crate) async fn delete(cluster: &Cluster, run: &Run, attempt: u32) -> Result
 
 pub(crate) async fn load(cluster: &Cluster, run: &Run, id: RankId) -> Option<Vec<u8>> {
     let api = cluster.api::<ConfigMap>();
-    let name = map_name(run, id.attempt, id.rank % MAPS_FOR_AN_ATTEMPT);
-    let map = cluster.call("read a saved log", || api.get_opt(&name)).await.ok()??;
-    unpack(&map.binary_data?.remove(&key(id))?)
+    for map in [id.rank % MAPS_FOR_AN_ATTEMPT, FIRST_LOST_MAP] {
+        let name = map_name(run, id.attempt, map);
+        let map = cluster.call("read a saved log", || api.get_opt(&name)).await.ok()?;
+        if let Some(packed) = map.and_then(|map| map.binary_data?.remove(&key(id))) {
+            return unpack(&packed);
+        }
+    }
+    None
 }
 
 fn unpack(packed: &ByteString) -> Option<Vec<u8>> {

@@ -174,7 +174,7 @@ pub(super) fn add_gate(pod: &mut Value) {
     list_at(pod, &["spec", "schedulingGates"]).push(json!({"name": GATE}));
 }
 
-/// The list at this path. Whatever is missing on the way, or of another type, is made anew.
+/// The list at this path. Whatever is missing on the way, or of another type, is replaced.
 fn list_at<'a>(mut value: &'a mut Value, path: &[&str]) -> &'a mut Vec<Value> {
     for key in path {
         if !value.is_object() {

@@ -51,6 +51,10 @@ impl<'a> StoredRuns<'a> {
                 if let Some(owner) = object.pointer_mut("/metadata/ownerReferences/0") {
                     owner["uid"] = json!(uids[owner["name"].as_str().unwrap()]);
                 }
+                // Another test may hold that address.
+                if let Some(address) = object.pointer_mut("/spec/clusterIP").filter(|address| **address != "None") {
+                    *address = json!("");
+                }
                 cluster.write("../object.json", object.to_string());
                 let uid = cluster.kubectl("create -f ../object.json -o jsonpath={.metadata.uid}");
                 uids.insert(object["metadata"]["name"].as_str().unwrap().to_owned(), uid);

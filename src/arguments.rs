@@ -95,7 +95,7 @@ pub(crate) enum Command {
     /// List runs, or show one run's ranks
     #[command(after_help = "Example:\n  podwright status --backend kubernetes")]
     Status {
-        /// A run's name
+        /// A run's name, or a job's for its latest run
         run: Option<String>,
     },
     /// Print a run's logs
@@ -179,7 +179,7 @@ pub(crate) struct RunFlags {
 
 #[derive(Args)]
 pub(crate) struct RunName {
-    /// A run's name, as `podwright status` lists it
+    /// A run's name, or a job's for its latest run
     pub run: String,
 }
 

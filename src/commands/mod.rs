@@ -1,7 +1,9 @@
 //! The commands. Each fills in the summary as it goes, so that one is there after a failure too.
 
+mod find;
 mod gc;
 mod init;
+mod logs;
 mod pipeline;
 mod runs;
 
@@ -37,7 +39,7 @@ async fn perform(command: Command, invocation: &Invocation, summary: &mut Summar
         Command::Lock { update } => pipeline::lock(invocation, update, summary).await?,
         Command::Status { run: None } => runs::list(invocation, summary).await?,
         Command::Status { run: Some(name) } => runs::status(invocation, &name, summary).await?,
-        Command::Logs(flags) => runs::logs(invocation, flags, summary).await?,
+        Command::Logs(flags) => logs::logs(invocation, flags, summary).await?,
         Command::Wait(name) => runs::wait(invocation, &name.run, summary).await?,
         Command::Cancel(name) => runs::cancel(invocation, &name.run, summary).await?,
         Command::Rerun(name) => runs::rerun(invocation, &name.run, summary).await?,

@@ -46,7 +46,7 @@ async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut 
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut resume = None;
     if let Some(name) = &flags.resume {
-        let record = runs::load(&*backend, kind, name).await?;
+        let record = runs::load(invocation, &*backend, kind, name).await?;
         check_resume(&record, workflow, &request.jobs, flags.replace, &*backend)?;
         resume = Some(record);
     }

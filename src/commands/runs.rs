@@ -4,47 +4,21 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, LastWrite, LaunchOptions, LogFilter, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest,
-    RunState, SuperviseOptions, capabilities, launch_and_wait, look_up, now, print_logs, supervise,
+    Backend, LastWrite, LaunchOptions, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest, RunState,
+    SuperviseOptions, launch_and_wait, look_up, now, supervise,
 };
-use podwright_spec::{Backend as BackendKind, suggest};
 use podwright_stages::{Explain, failure_of};
 use serde_json::json;
 
-use crate::arguments::LogFlags;
+use super::find::connect;
+pub(super) use super::find::{find, load};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
 use crate::summary::{JobSummary, Summary};
-use crate::terminal::{counted, run_details, run_table};
+use crate::terminal::{run_details, run_table};
 
-async fn connect(invocation: &Invocation) -> Result<(Arc<dyn Backend>, BackendKind), Failure> {
-    let location = invocation.run_location();
-    let kind = invocation.runs_backend_kind(&location)?;
-    Ok((invocation.backend(kind, &location).await?, kind))
-}
-
-pub(super) async fn load(backend: &dyn Backend, kind: BackendKind, name: &str) -> Result<RunRecord, Failure> {
-    let (place, hint) = if capabilities(kind).is_cluster {
-        ("in this namespace", "`podwright status` lists runs; check --namespace and --context")
-    } else {
-        ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes")
-    };
-    backend
-        .load(name)
-        .await
-        .explained()?
-        .ok_or_else(|| Failure::misuse(format!("there is no run {name:?} {place}"), hint))
-}
-
-async fn find(invocation: &Invocation, name: &str) -> Result<(Arc<dyn Backend>, RunRecord), Failure> {
-    let (backend, kind) = connect(invocation).await?;
-    let record = load(&*backend, kind, name).await?;
-    Ok((backend, record))
-}
-
-fn supervise_options(invocation: &Invocation) -> SuperviseOptions {
+pub(super) fn supervise_options(invocation: &Invocation) -> SuperviseOptions {
     SuperviseOptions {
         leave: invocation.interrupt.clone(),
         ..SuperviseOptions::new(Arc::clone(&invocation.terminal) as Arc<dyn Observer>)
@@ -107,44 +81,6 @@ pub(super) async fn status(invocation: &Invocation, name: &str, summary: &mut Su
     Ok(())
 }
 
-pub(super) async fn logs(invocation: &Invocation, flags: LogFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let (backend, record) = find(invocation, &flags.name.run).await?;
-    check_filter(&record, &flags)?;
-    summary.describe_run(&record, &*backend);
-    let filter = LogFilter { ranks: flags.rank, roles: flags.role, attempt: flags.attempt };
-    let options = SuperviseOptions { read_only: true, logs: Some(filter.clone()), ..supervise_options(invocation) };
-    invocation.terminal.close();
-    let read = async {
-        if flags.follow {
-            supervise(&backend, record, &options).await.map(|record| summary.describe_run(&record, &*backend))
-        } else {
-            print_logs(&backend, record, &filter, &options.observer).await
-        }
-    };
-    Ok(invocation.terminal.output_closed.run_until_cancelled(read).await.unwrap_or(Ok(())).explained()?)
-}
-
-fn check_filter(RunRecord { run, status }: &RunRecord, flags: &LogFlags) -> Result<(), Failure> {
-    let ranks = &run.gang().ranks;
-    if let Some(rank) = flags.rank.iter().find(|rank| **rank >= ranks.len()) {
-        return Err(Failure::misuse(
-            format!("run {} has no rank {rank}", run.name),
-            format!("its ranks run from 0 to {}", ranks.len() - 1),
-        ));
-    }
-    if let Some(role) = flags.role.iter().find(|role| !ranks.iter().any(|rank| rank.role == **role)) {
-        let roles = ranks.iter().filter(|rank| rank.index == 0).map(|rank| rank.role.as_str());
-        return Err(Failure::misuse(format!("run {} has no role {role:?}", run.name), suggest(role, roles)));
-    }
-    match flags.attempt.filter(|attempt| !(1..=status.attempt).contains(attempt)) {
-        Some(attempt) => Err(Failure::misuse(
-            format!("run {} has no attempt {attempt}", run.name),
-            format!("it has had {}", counted(status.attempt as usize, "attempt")),
-        )),
-        None => Ok(()),
-    }
-}
-
 /// Supervises too, so that a run whose command was killed still comes to its end.
 pub(super) async fn wait(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let Some(found) = invocation.interrupt.run_until_cancelled(find(invocation, name)).await else { return Ok(()) };
@@ -159,6 +95,7 @@ pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Su
     options.cancel.cancel();
     let record = supervise(&backend, record, &options).await.explained()?;
     summary.describe_run(&record, &*backend);
+    let name = &record.run.name;
     invocation.terminal.progress(&match record.status.state() {
         RunState::Cancelled => format!("run {name} is cancelled"),
         state => format!("run {name} had already {state}"),

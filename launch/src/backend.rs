@@ -10,6 +10,7 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::Error;
+use crate::exec::{ExecRequest, ExecSession};
 use crate::observer::{LineBuffer, Observer};
 use crate::plan::SupervisorImage;
 use crate::rank::{LastWrite, RankId, RankStatus};
@@ -112,6 +113,9 @@ pub trait Backend: Send + Sync {
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
+
+    /// Starts a further process in the place of a rank that is running.
+    async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error>;
 
     /// Reads a rank's log from its start, and follows it until `ended` is cancelled.
     async fn read_log(

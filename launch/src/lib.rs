@@ -5,6 +5,7 @@
 mod backend;
 mod backends;
 mod error;
+mod exec;
 mod framework;
 mod internal;
 mod last_lines;
@@ -29,6 +30,7 @@ pub use backends::{
     render,
 };
 pub use error::Error;
+pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize};
 pub use internal::run_internal;
 pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};

@@ -2,10 +2,12 @@
 
 mod command;
 mod engine;
+mod exec;
 mod network;
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,9 +16,10 @@ use podwright_spec::Framework;
 use self::command::{Attempt, KEYS_FOLDER, mount};
 pub use self::engine::ContainerEngine;
 use self::network::Network;
-use super::machine::{Allocation, Runtime, StateFolder, Task, set_mode, write_public_folder};
+use super::machine::{Allocation, RankFolder, Runtime, StateFolder, Task, set_mode, write_public_folder};
 use crate::backend::{Capabilities, Delivery};
 use crate::error::Error;
+use crate::exec::ExecRequest;
 use crate::framework::{Addresses, LEADER_PORT, PEER_PORT, Peer, Processes, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
@@ -103,6 +106,17 @@ impl Runtime for Containers {
         let processes = Processes::new(run, &addresses);
         let attempt = Attempt { state, run, allocation, network: &network };
         Ok(ranks.iter().map(|&id| attempt.task(id, processes.of_rank(id.rank))).collect())
+    }
+
+    async fn exec_command(
+        &self,
+        run: &Run,
+        id: RankId,
+        folder: &RankFolder,
+        request: &ExecRequest,
+    ) -> Result<Command, Error> {
+        exec::wait_for_container(run, id, || folder.has_keeper()).await?;
+        Ok(exec::command(run, id, request))
     }
 
     /// `--rm` is the work of the engine's client, which may have been killed before it got that far.

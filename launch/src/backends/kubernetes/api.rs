@@ -14,7 +14,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};
 
 use super::client::{self, Connection};
-use super::server_messages::{Denial, WebhookFault, denial, webhook_fault};
+use super::server_messages::{Denial, WebhookFault, denial, is_container_gone, webhook_fault};
 use crate::error::{Error, ErrorKind};
 use crate::names::is_name;
 use crate::stored::to_json;
@@ -58,6 +58,10 @@ pub(super) fn owned_by(record: &ConfigMap) -> Value {
 /// A supervisor waits for the user to log in, as it waits for a server to return.
 fn logged_out(action: &str, cause: &str) -> Error {
     Error::transient(format!("cannot {action}: {cause}"), "log in to the cluster again")
+}
+
+fn lacks_right(status: &kube::core::Status) -> bool {
+    status.code == 403 && webhook_fault(&status.message).is_none() && denial(&status.message) == Denial::MissingRight
 }
 
 impl Cluster {
@@ -156,6 +160,37 @@ impl Cluster {
             404 => refused("check --namespace"),
             _ => refused("check the role's `pod`, `volumes` and `tolerations`; `podwright render` shows the objects"),
         }
+    }
+
+    /// Opens a WebSocket to one of a pod's subresources, such as `pods/exec`.
+    pub(super) async fn upgrade(
+        &self,
+        subresource: &str,
+        pod: &str,
+        request: impl Fn(Request) -> Result<http::Request<Vec<u8>>, kube::core::request::Error>,
+    ) -> Result<kube::client::Connection, Error> {
+        let connect = async || {
+            let request = request(self.requests("v1", "Pod")).map_err(kube::Error::BuildRequest)?;
+            match self.client.connect(request).await {
+                Err(kube::Error::Api(status)) if lacks_right(&status) => Ok(Err(self.missing_right(subresource))),
+                // The pod has ended or gone since it was read.
+                Err(kube::Error::Api(status))
+                    if matches!(status.code, 400 | 404) || is_container_gone(&status.message) =>
+                {
+                    let message = format!("cannot reach pod {pod}: {}", status.message);
+                    Ok(Err(Error::transient(message, "see `podwright status`")))
+                }
+                other => other.map(Ok),
+            }
+        };
+        self.call(&format!("reach pod {pod}"), connect).await?
+    }
+
+    fn missing_right(&self, subresource: &str) -> Error {
+        Error::misuse(
+            format!("the account lacks the right to `get` and `create` {subresource} in namespace {}", self.namespace),
+            "bind it to the Role `podwright-reach` of deploy/rbac.yaml",
+        )
     }
 
     /// Keeps only what `convert` makes of each object, a page at a time.

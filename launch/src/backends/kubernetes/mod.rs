@@ -5,6 +5,7 @@ mod attempt;
 mod client;
 mod detach;
 mod events;
+mod exec;
 mod gang_scheduler;
 mod handle;
 mod interruption;
@@ -35,6 +36,7 @@ use self::handle::ClusterRun;
 use self::logs::LogCopies;
 use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
 use crate::error::{Error, ErrorKind};
+use crate::exec::{ExecRequest, ExecSession};
 use crate::framework::STORAGE_MOUNT;
 use crate::observer::LineBuffer;
 use crate::rank::RankId;
@@ -143,6 +145,11 @@ impl Backend for KubernetesBackend {
         let handle =
             ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), record, self.is_detached_supervisor);
         Ok(Box::new(handle.await?))
+    }
+
+    async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error> {
+        let pod = exec::running_pod(&self.cluster, run, id).await?;
+        exec::start(&self.cluster, &pod, request).await
     }
 
     async fn read_log(

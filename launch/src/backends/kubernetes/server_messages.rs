@@ -1,5 +1,6 @@
 //! Turns Kubernetes' messages into types. It gives these facts in no other form, and only this file reads its texts.
 
+use crate::exec::{NOT_FOUND, NOT_RUNNABLE};
 use crate::rank::Blocker;
 
 /// Why the API server answered "403 Forbidden".
@@ -96,6 +97,21 @@ pub(super) fn mount_blocker(message: &str) -> Blocker {
 pub(super) fn scheduling_blocker(message: &str) -> Blocker {
     let lacks_claim = message.contains("persistentvolumeclaim") && message.contains("not found");
     if lacks_claim { Blocker::Configuration } else { Blocker::Unschedulable }
+}
+
+/// For a kubelet's refusal of a stream, which has the status of a server's fault.
+pub(super) fn is_container_gone(message: &str) -> bool {
+    ["container not found", "pod does not exist", "CONTAINER_EXITED"].iter().any(|text| message.contains(text))
+}
+
+/// For the status of an `exec` that has no exit code: a shell's code, if the runtime could not start the program.
+pub(super) fn exit_code_of_failed_start(message: &str) -> Option<i32> {
+    let says = |text: &str| message.to_lowercase().contains(text);
+    if says("executable file") && says("not found") || says("exec") && says("no such file or directory") {
+        Some(NOT_FOUND)
+    } else {
+        (says("unable to start container process") || says("exec format error")).then_some(NOT_RUNNABLE)
+    }
 }
 
 /// Leaves out the scheduler's account of why it evicted no one.

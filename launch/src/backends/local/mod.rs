@@ -1,14 +1,18 @@
 //! Runs each rank as a process on this machine, in a copy of its workspaces. No image is used.
 
+mod exec;
+
 use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use podwright_spec::Framework;
 
-use super::machine::{Allocation, RankFiles, RankPackages, Runtime, SHARED_FOLDER, StateFolder, Task};
+use super::machine::{Allocation, RankFiles, RankFolder, RankPackages, Runtime, SHARED_FOLDER, StateFolder, Task};
 use crate::backend::{Capabilities, Delivery};
 use crate::error::Error;
+use crate::exec::ExecRequest;
 use crate::framework::{Addresses, Peer, Processes};
 use crate::plan::Gang;
 use crate::rank::RankId;
@@ -87,6 +91,16 @@ impl Runtime for LocalProcesses {
         let addresses = self.addresses(state, run, allocation);
         let processes = Processes::new(run, &addresses);
         Ok(ranks.iter().map(|id| task(state, run, allocation, &processes, *id)).collect())
+    }
+
+    async fn exec_command(
+        &self,
+        _run: &Run,
+        _id: RankId,
+        folder: &RankFolder,
+        request: &ExecRequest,
+    ) -> Result<Command, Error> {
+        exec::command(&folder.task()?, &folder.0, &request.command).map_err(Error::io("enter", &folder.0))
     }
 }
 

@@ -1,7 +1,6 @@
 //! The small process that each rank on this machine runs under. It outlives the command that launched it, records how
 //! the rank ended, and lets none of the rank's processes outlive the rank.
 
-use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
@@ -15,7 +14,7 @@ use podwright_spec::DEFAULT_STOP_GRACE_SECONDS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
 use super::processes::{kill_own_children, terminate};
-use super::rank_folder::{Exit, MARKER_VARIABLE, RankFolder, Task, poll_interval};
+use super::rank_folder::{Exit, RankFolder, Task, poll_interval};
 use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::state::StateFolder;
 use crate::error::Error;
@@ -75,15 +74,9 @@ impl Keeper {
     fn spawn(&self, program: &str, arguments: &[String]) -> io::Result<Child> {
         let task = &self.task;
         let mut command = Command::new(program);
-        for (name, folders) in &task.search_paths {
-            let inherited = std::env::var_os(name).filter(|value| !value.is_empty());
-            let parts: Vec<OsString> = folders.iter().map(Into::into).chain(inherited).collect();
-            command.env(name, parts.join(":".as_ref()));
-        }
         fs::create_dir_all(&task.working_dir)?;
         let log = File::options().create(true).append(true).open(self.folder.log_path())?;
-        command.args(arguments).current_dir(&task.working_dir);
-        command.env("PWD", &task.working_dir).envs(&task.env).env(MARKER_VARIABLE, &self.folder.0);
+        task.set_environment(command.args(arguments), std::env::vars_os().collect(), &self.folder.0);
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()
     }
 

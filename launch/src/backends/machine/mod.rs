@@ -2,6 +2,7 @@
 
 mod allocation;
 mod disk;
+mod exec;
 mod gpus;
 mod handle;
 mod keeper;
@@ -17,6 +18,7 @@ mod sweep;
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio_util::sync::CancellationToken;
@@ -28,8 +30,8 @@ pub(super) use self::disk::{set_mode, write_public_folder};
 use self::handle::MachineRun;
 pub(crate) use self::keeper::run_keeper;
 pub(super) use self::rank_files::{RankFiles, RankPackages};
-pub(super) use self::rank_folder::Task;
-use self::rank_folder::{RankFolder, poll_interval};
+use self::rank_folder::poll_interval;
+pub(super) use self::rank_folder::{RankFolder, Task};
 pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
 pub(crate) use self::spawner::{KEEPER_TASK, SUPERVISOR_TASK};
 use self::spawner::{ProcessSpawner, SupervisorLock};
@@ -39,8 +41,9 @@ use self::sweep::REMOVED_PREFIX;
 pub use self::sweep::{SweepOptions, Swept};
 use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
 use crate::error::Error;
+use crate::exec::{ExecRequest, ExecSession, not_running};
 use crate::observer::LineBuffer;
-use crate::rank::RankId;
+use crate::rank::{RankId, RankState};
 use crate::record::{Run, RunRecord};
 use crate::stored::encode_run;
 
@@ -66,6 +69,15 @@ impl MachineBackend {
         };
         handle.read()?;
         Ok(Box::new(handle))
+    }
+
+    fn running_rank(&self, run: &Run, id: RankId) -> Result<RankFolder, Error> {
+        let folder = RankFolder(self.state.rank_folder(run, id));
+        match folder.status(id, Duration::ZERO).map(|status| status.state) {
+            Some(RankState::Running) => Ok(folder),
+            None | Some(RankState::Pending(_)) => Err(not_running(run, id, "has not started")),
+            Some(_) => Err(not_running(run, id, "has ended")),
+        }
     }
 
     fn read_owner(&self, output: &str) -> Result<Option<String>, Error> {
@@ -159,6 +171,12 @@ impl Backend for MachineBackend {
             supervisor_lock = Some(SupervisorLock::acquire(&self.state.run_folder(&record.run.name))?);
         }
         self.handle(record, supervisor_lock)
+    }
+
+    async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error> {
+        let folder = self.running_rank(run, id)?;
+        let command = (self.runtime_of)(run).exec_command(run, id, &folder, &request).await?;
+        Ok(exec::start(command, request.terminal, folder))
     }
 
     async fn read_log(

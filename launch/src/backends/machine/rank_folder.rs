@@ -1,10 +1,11 @@
 //! A rank's folder, through which its keeper and the supervisors talk.
 
 use std::collections::BTreeMap;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use serde::{Deserialize, Serialize};
@@ -48,6 +49,26 @@ pub(crate) struct Task {
     pub stop_grace_seconds: Option<u64>,
 }
 
+impl Task {
+    /// Gives a command the rank's working directory, and its variables on top of these.
+    pub(crate) fn set_environment(
+        &self,
+        command: &mut Command,
+        inherited: Vec<(OsString, OsString)>,
+        rank_folder: &Path,
+    ) {
+        let inherited = BTreeMap::from_iter(inherited);
+        command.env_clear().envs(&inherited);
+        for (name, folders) in &self.search_paths {
+            let rest = inherited.get(OsStr::new(name)).filter(|value| !value.is_empty()).cloned();
+            let parts: Vec<OsString> = folders.iter().map(Into::into).chain(rest).collect();
+            command.env(name, parts.join(":".as_ref()));
+        }
+        command.current_dir(&self.working_dir).env("PWD", &self.working_dir);
+        command.envs(&self.env).env(MARKER_VARIABLE, rank_folder);
+    }
+}
+
 #[derive(Serialize, Deserialize)]
 pub(super) struct Exit {
     pub code: Option<i32>,
@@ -67,7 +88,7 @@ pub(super) fn poll_interval(gang_size: usize) -> Duration {
     Duration::from_millis((gang_size as u64 * 4).clamp(15, 900))
 }
 
-pub(super) struct RankFolder(pub PathBuf);
+pub(crate) struct RankFolder(pub PathBuf);
 
 impl RankFolder {
     /// Fills a new folder. The lock is taken here and handed to the keeper, so there is no moment without it.
@@ -82,12 +103,16 @@ impl RankFolder {
         fill().map_err(Error::io("write to", &self.0))
     }
 
-    pub(super) fn task(&self) -> Result<Task, Error> {
+    pub(crate) fn task(&self) -> Result<Task, Error> {
         parse(TASK_FILE, &fs::read(self.0.join(TASK_FILE)).map_err(Error::io("read", &self.0))?)
     }
 
     pub(super) fn log_path(&self) -> PathBuf {
         self.0.join(LOG_FILE)
+    }
+
+    pub(crate) fn has_keeper(&self) -> bool {
+        File::open(self.0.join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
 
     /// `None` if the rank has not been created.

@@ -1,14 +1,16 @@
 //! What differs between the backends on this machine: how a rank's process is started.
 
 use std::path::Path;
+use std::process::Command;
 use std::time::Duration;
 
 use async_trait::async_trait;
 
 use super::allocation::Allocation;
-use super::rank_folder::Task;
+use super::rank_folder::{RankFolder, Task};
 use super::state::StateFolder;
 use crate::error::Error;
+use crate::exec::ExecRequest;
 use crate::framework::Addresses;
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
@@ -42,6 +44,15 @@ pub(crate) trait Runtime: Send + Sync {
         allocation: &Allocation,
         ranks: &[RankId],
     ) -> Result<Vec<Task>, Error>;
+
+    /// The command on this machine that starts a further process in a running rank's place.
+    async fn exec_command(
+        &self,
+        run: &Run,
+        id: RankId,
+        folder: &RankFolder,
+        request: &ExecRequest,
+    ) -> Result<Command, Error>;
 
     /// Removes what is left of a rank that did not exit with 0.
     async fn remove_rank(&self, _run: &Run, _id: RankId) {}

@@ -54,6 +54,8 @@ pub(super) fn client(
 
     let mut tcp = HttpConnector::new();
     tcp.enforce_http(false);
+    // A small message on an `exec` stream must not wait for the answer to the last one.
+    tcp.set_nodelay(true);
     tcp.set_keepalive(Some(KEEPALIVE));
     let Some(proxy) = proxy else { return client_over(tcp, tls, &config) };
     if matches!(proxy.uri().scheme_str(), Some("http" | "https")) {

@@ -1,0 +1,123 @@
+//! Runs a command on this machine as a session, on pipes or on a terminal of its own.
+
+use std::future;
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, Stdio};
+use std::time::Duration;
+
+use futures::StreamExt;
+use pty_process::blocking::Pty;
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::net::unix::pipe;
+use tokio::process::Child;
+use tokio::sync::watch;
+use tokio_util::io::{ReaderStream, StreamReader};
+
+use super::rank_folder::RankFolder;
+use crate::error::Error;
+use crate::exec::{ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize, in_background};
+
+const CHECK_RANK_EVERY: Duration = Duration::from_secs(1);
+
+/// The first process of a process group. The group is killed if this is dropped while that runs.
+struct Leader(Child);
+
+impl Leader {
+    fn kill_group(&self) {
+        if let Some(group) = self.0.id().and_then(|id| Pid::from_raw(id as i32)) {
+            _ = kill_process_group(group, Signal::KILL);
+        }
+    }
+
+    /// As in a container, the process does not outlive its rank.
+    async fn wait(mut self, rank: RankFolder) -> Result<i32, Error> {
+        loop {
+            if let Ok(status) = tokio::time::timeout(CHECK_RANK_EVERY, self.0.wait()).await {
+                let status = status.map_err(Error::io("watch a process of", &rank.0))?;
+                return Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
+            }
+            if !rank.has_keeper() {
+                self.kill_group();
+            }
+        }
+    }
+}
+
+impl Drop for Leader {
+    fn drop(&mut self) {
+        self.kill_group();
+    }
+}
+
+pub(super) fn start(
+    command: Command,
+    terminal: Option<watch::Receiver<TerminalSize>>,
+    rank: RankFolder,
+) -> ExecSession {
+    let program = command.get_program().to_owned();
+    let started = match terminal {
+        Some(size) => start_on_terminal(command, size, rank),
+        None => start_on_pipes(command, rank),
+    };
+    started.unwrap_or_else(|error| {
+        let exit_code = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
+        ExecSession::not_started(exit_code, format!("cannot run {program:?}: {error}"))
+    })
+}
+
+fn start_on_pipes(mut command: Command, rank: RankFolder) -> io::Result<ExecSession> {
+    command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+    let mut child = tokio::process::Command::from(command).spawn()?;
+    let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
+    else {
+        return Err(io::ErrorKind::BrokenPipe.into());
+    };
+    let exit = in_background(Leader(child).wait(rank));
+    Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), exit })
+}
+
+#[allow(unsafe_code)]
+fn start_on_terminal(
+    mut command: Command,
+    mut size: watch::Receiver<TerminalSize>,
+    rank: RankFolder,
+) -> io::Result<ExecSession> {
+    let (pty, terminal) = pty_process::blocking::open().map_err(io::Error::other)?;
+    resize(&pty, *size.borrow_and_update());
+    let terminal = terminal.as_fd();
+    command.stdin(terminal.try_clone_to_owned()?).stdout(terminal.try_clone_to_owned()?);
+    command.stderr(terminal.try_clone_to_owned()?);
+    // SAFETY: these two system calls allocate nothing and take no lock.
+    unsafe {
+        command.pre_exec(|| {
+            rustix::process::setsid()?;
+            Ok(rustix::process::ioctl_tiocsctty(std::os::fd::BorrowedFd::borrow_raw(0))?)
+        });
+    }
+    let leader = Leader(tokio::process::Command::from(command).spawn()?);
+
+    rustix::io::ioctl_fionbio(&pty, true)?;
+    let stdin = pipe::Sender::from_owned_fd_unchecked(pty.as_fd().try_clone_to_owned()?)?;
+    let output = pipe::Receiver::from_owned_fd_unchecked(pty.as_fd().try_clone_to_owned()?)?;
+    // Linux reports the end of a terminal's output as an error.
+    let stdout = StreamReader::new(ReaderStream::new(output).take_while(|chunk| future::ready(chunk.is_ok())));
+    let exit = in_background(async move {
+        let follow_size = async {
+            while size.changed().await.is_ok() {
+                resize(&pty, *size.borrow_and_update());
+            }
+            future::pending().await
+        };
+        tokio::select! {
+            exit_code = leader.wait(rank) => exit_code,
+            never = follow_size => never,
+        }
+    });
+    Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(tokio::io::empty()), exit })
+}
+
+fn resize(pty: &Pty, size: TerminalSize) {
+    _ = pty.resize(pty_process::Size::new(size.rows, size.columns));
+}

@@ -3,7 +3,7 @@
 #   kubectl apply -n NAMESPACE -f deploy/rbac.yaml
 #   kubectl create rolebinding podwright -n NAMESPACE --role podwright --serviceaccount NAMESPACE:ci
 #
-# Bind `podwright-extras` too for --detach, MPI or a gang scheduler, or keep only the rules that you use.
+# Bind `podwright-extras` too for --detach, passEnv, MPI or a gang scheduler, or keep only the rules that you use.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: podwright}
@@ -22,7 +22,7 @@ rules:
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}
-  # MPI: each attempt's ssh keys.
+  # The values of a role's passEnv, and with MPI each attempt's ssh keys.
   - {apiGroups: [""], resources: [secrets], verbs: [create, delete]}
   # Gang schedulers.
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}

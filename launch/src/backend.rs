@@ -9,6 +9,7 @@ use podwright_spec::BackendNeeds;
 use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
+use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession};
 use crate::observer::{LineBuffer, Observer};
@@ -155,6 +156,10 @@ pub trait RunHandle: Send {
     async fn store(&mut self, status: RunStatus) -> Result<(), Error>;
     /// Upkeep that changes things, and so is never done by one that only watches.
     async fn reconcile(&mut self, _observer: &dyn Observer) -> Result<(), Error> {
+        Ok(())
+    }
+    /// Keeps the values of `passEnv` for all of the run's ranks. Ranks on this machine inherit them instead.
+    async fn pass_variables(&mut self, _passed: &CallerVariables) -> Result<(), Error> {
         Ok(())
     }
     /// Creates what the attempt's ranks share and then these ranks. It stops early if `cancel` is cancelled.

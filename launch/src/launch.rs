@@ -3,20 +3,24 @@
 //! Names are taken atomically, so two callers with equal requests get one run.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
 use crate::backend::{Backend, RunFilter, RunHandle};
+use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::logs::LogFilter;
 use crate::lookup::{Decision, RunLookup};
 use crate::observer::Observer;
 use crate::output_owner::output_in_use;
-use crate::record::{Run, RunRecord, RunStatus};
+use crate::record::{Phase, Run, RunRecord, RunStatus};
 use crate::request::RunRequest;
 use crate::supervisor::{SuperviseOptions, supervise, supervise_handle};
 
 const MOST_NAME_COLLISIONS: u32 = 100;
+/// A supervisor that takes longer than this to start may be in a queue.
+const STAND_IN_AFTER: Duration = Duration::from_secs(5);
 
 pub struct LaunchOptions {
     pub observer: Arc<dyn Observer>,
@@ -24,6 +28,8 @@ pub struct LaunchOptions {
     pub detach: bool,
     /// Cancels a run that this call created. A run that it attached to is left running.
     pub interrupt: CancellationToken,
+    /// Where the roles' `passEnv` gets its values.
+    pub variables: CallerVariables,
 }
 
 pub struct LaunchOutcome {
@@ -46,7 +52,8 @@ pub async fn launch_and_wait(
     options: &LaunchOptions,
 ) -> Result<LaunchOutcome, Error> {
     let observer = &options.observer;
-    let (handle, origin) = match &lookup.decision {
+    let passed = options.variables.passed_to(&request.plan);
+    let (mut handle, origin) = match &lookup.decision {
         Decision::Reuse(record) | Decision::Attach(record) => {
             if record.run.key != request.key {
                 observer.warn(format!(
@@ -59,6 +66,7 @@ pub async fn launch_and_wait(
             (backend.open(record.clone()).await?, Origin::Existing)
         }
         Decision::Launch(_) => {
+            passed.as_ref().map_err(Error::clone)?;
             let id: String = std::iter::repeat_with(|| fastrand::digit(36)).take(6).collect();
             let checked = options.interrupt.run_until_cancelled(check(&**backend, request, &lookup, &id, &**observer));
             checked.await.unwrap_or_else(|| Err(Error::new("interrupted", "")))?;
@@ -67,6 +75,15 @@ pub async fn launch_and_wait(
         }
     };
     let own = handle.record().clone();
+    // A command that attaches needs no values. It offers its own in case the launching one was killed just here.
+    if let Ok(passed) = &passed
+        && (matches!(origin, Origin::Created) || (own.status.attempt == 1 && own.status.phase == Phase::Creating))
+        && let Err(error) = handle.pass_variables(passed).await
+        && matches!(origin, Origin::Created)
+    {
+        cancel_run(backend, own, observer).await?;
+        return Err(error);
+    }
     if request.replace
         && matches!(origin, Origin::Created)
         && let Some(newer) = cancel_older_runs(backend, &own.run, observer).await?
@@ -127,8 +144,7 @@ pub async fn replace_other_runs(
 ) -> Result<(), Error> {
     if request.replace {
         for record in &lookup.other_live_runs {
-            observer.note(format!("cancelling {}", record.run.name));
-            cancel_run(backend, record.clone(), observer).await?;
+            replace_run(backend, record.clone(), observer).await?;
         }
     }
     Ok(())
@@ -150,11 +166,15 @@ async fn cancel_older_runs(
         if (record.run.created, &record.run.name) > (own.created, &own.name) {
             newer = Some(record);
         } else {
-            observer.note(format!("cancelling {}", record.run.name));
-            cancel_run(backend, record, observer).await?;
+            replace_run(backend, record, observer).await?;
         }
     }
     Ok(newer)
+}
+
+async fn replace_run(backend: &Arc<dyn Backend>, record: RunRecord, observer: &Arc<dyn Observer>) -> Result<(), Error> {
+    observer.note(format!("cancelling {}", record.run.name));
+    cancel_run(backend, record, observer).await.map(drop)
 }
 
 /// Returns once the run has ended.
@@ -226,10 +246,26 @@ async fn wait(
 
     // From the request, since a run that was attached to may have been launched without one.
     let image = request.plan.supervisor_image.as_ref();
-    let detached = options.interrupt.run_until_cancelled(handle.detach(image, &**observer)).await;
+    let detached = tokio::select! {
+        biased;
+        () = options.interrupt.cancelled() => None,
+        Ok(record) = stand_in(backend, record.clone(), observer) => return Ok(LaunchOutcome { record, detached: None }),
+        started = handle.detach(image, &**observer) => Some(started),
+    };
     // A gang that no one supervises could hang half alive.
     if matches!(origin, Origin::Created) && !matches!(detached, Some(Ok(()))) {
         record = cancel_run(backend, record, observer).await?;
     }
     Ok(LaunchOutcome { record, detached })
+}
+
+/// Supervises the run while its own supervisor has yet to start. Returns only if the run ends meanwhile.
+async fn stand_in(
+    backend: &Arc<dyn Backend>,
+    record: RunRecord,
+    observer: &Arc<dyn Observer>,
+) -> Result<RunRecord, Error> {
+    tokio::time::sleep(STAND_IN_AFTER).await;
+    observer.note(format!("this command supervises run {} until its supervisor starts", record.run.name));
+    supervise(backend, record, &SuperviseOptions::new(Arc::clone(observer))).await
 }

@@ -4,6 +4,7 @@
 
 mod backend;
 mod backends;
+mod caller_variables;
 mod error;
 mod exec;
 mod framework;
@@ -29,6 +30,7 @@ pub use backends::{
     ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, capabilities, connect, make_read_only,
     render,
 };
+pub use caller_variables::CallerVariables;
 pub use error::Error;
 pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize};
 pub use internal::run_internal;

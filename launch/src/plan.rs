@@ -1,6 +1,6 @@
 //! A job's plan: the result of building, and all that launching needs. It names no workflow file, cache or builder.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use podwright_spec::{Backend as BackendKind, Framework, Policy, Rank, Restarts, Settings};
 use serde_json::Value;
@@ -143,6 +143,11 @@ impl Gang {
     pub fn is_fatal(&self, fault: Fault, exit_code: Option<i32>) -> bool {
         let Restarts::ByKind { fatal_exit_codes, .. } = &self.policy.restarts else { return false };
         fault.kind() == FaultKind::Failure && exit_code.is_some_and(|code| fatal_exit_codes.contains(&code))
+    }
+
+    /// The variables that any of its roles takes from the caller.
+    pub fn passed_names(&self) -> BTreeSet<&str> {
+        self.shapes.iter().flat_map(|shape| &shape.settings.pass_env).map(String::as_str).collect()
     }
 
     pub(crate) fn any_settings(&self, test: impl Fn(&Settings) -> bool) -> bool {

@@ -219,6 +219,8 @@ pub struct Settings {
     pub working_dir: Option<String>,
     pub processes: u32,
     pub env: BTreeMap<String, Template>,
+    /// The names of variables to take from the caller. None is in `env` too.
+    pub pass_env: BTreeSet<String>,
     pub labels: BTreeMap<String, String>,
     pub annotations: BTreeMap<String, String>,
     /// Those of [`DEFAULT_ANNOTATIONS`] that the pod does without.
@@ -238,7 +240,9 @@ impl Settings {
         const PER_SHAPE: usize = 160;
         const PER_ITEM: usize = 3;
         let mut sizes: Vec<usize> = self.templates().map(Template::text_size).collect();
-        sizes.extend(self.env.keys().chain(&self.secrets).chain(&self.working_dir).map(String::len));
+        sizes.extend(
+            self.env.keys().chain(&self.pass_env).chain(&self.secrets).chain(&self.working_dir).map(String::len),
+        );
         for map in [&self.labels, &self.annotations, &self.node_selector, &self.resources] {
             sizes.extend(map.iter().map(|(name, value)| name.len() + value.len()));
         }

@@ -164,6 +164,7 @@ const SETTINGS: &[Key] = &[
     key("processes", Count, "Processes in each pod, for torchrun and MPI. The default is 1."),
     key("node", Text, "The node to run on."),
     key("env", TextMap, "Variables. A null removes one."),
+    key("passEnv", Texts, "Variables that the ranks take from the caller. Their values are not recorded."),
     key("labels", TextMap, "The pod's labels. A null removes one."),
     key("annotations", TextMap, "The pod's annotations. A null removes one."),
     key("nodeSelector", TextMap, "Labels that the node must have. A null removes one."),

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use podwright_launch::{
-    Backend, LastWrite, LaunchOptions, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest, RunState,
-    SuperviseOptions, launch_and_wait, look_up, now, supervise,
+    Backend, CallerVariables, LastWrite, LaunchOptions, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest,
+    RunState, SuperviseOptions, launch_and_wait, look_up, now, supervise,
 };
 use podwright_stages::{Explain, failure_of};
 use serde_json::json;
@@ -110,6 +110,7 @@ pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Sum
         observer: Arc::clone(&invocation.terminal) as _,
         detach: false,
         interrupt: invocation.interrupt.clone(),
+        variables: CallerVariables::new(&invocation.environment),
     };
     let lookup = look_up(&*backend, &request).await.explained()?;
     let outcome = launch_and_wait(&backend, &request, lookup, &options).await.explained()?;

@@ -47,7 +47,12 @@ async fn a_plan_from_json_launches_with_no_workflow_file_cache_or_builder() {
     assert_eq!(decoded, *plan);
     let request = RunRequest::new(Arc::new(decoded), "0123456789abcdef".to_owned(), NeededRuns::default());
     let lines = Arc::new(Lines::default());
-    let options = LaunchOptions { observer: Arc::clone(&lines) as _, detach: false, interrupt: Default::default() };
+    let options = LaunchOptions {
+        observer: Arc::clone(&lines) as _,
+        detach: false,
+        interrupt: Default::default(),
+        variables: Default::default(),
+    };
     let lookup = look_up(&*backend, &request).await.unwrap();
     let outcome = launch_and_wait(&backend, &request, lookup, &options).await.unwrap();
     assert_eq!(outcome.record.status.state(), RunState::Succeeded);

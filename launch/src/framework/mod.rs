@@ -139,6 +139,7 @@ impl<'a> Processes<'a> {
         for (name, template) in &settings.env {
             env.insert(name.clone(), template.fill(value));
         }
+        env.retain(|name, _| !settings.pass_env.contains(name));
         Process { command, env }
     }
 

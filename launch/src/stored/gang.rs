@@ -106,6 +106,7 @@ struct StoredSettings {
     working_dir: Option<String>,
     processes: u32,
     env: BTreeMap<String, StoredTemplate>,
+    pass_env: BTreeSet<String>,
     labels: BTreeMap<String, String>,
     annotations: BTreeMap<String, String>,
     removed_annotations: BTreeSet<String>,
@@ -274,6 +275,7 @@ impl StoredShape {
 
     fn needs_version_2(&self) -> bool {
         self.settings.keeps_entrypoint
+            || !self.settings.pass_env.is_empty()
             || !self.settings.removed_annotations.is_empty()
             || self.files.as_ref().is_some_and(|files| !files.packages.is_empty())
     }
@@ -318,6 +320,7 @@ impl StoredSettings {
             working_dir: settings.working_dir,
             processes: settings.processes,
             env: settings.env.into_iter().map(|(name, value)| (name, StoredTemplate::new(&value))).collect(),
+            pass_env: settings.pass_env,
             labels: settings.labels,
             annotations: settings.annotations,
             removed_annotations: settings.removed_annotations,
@@ -337,6 +340,7 @@ impl StoredSettings {
             working_dir: self.working_dir,
             processes: self.processes,
             env: self.env.into_iter().map(|(name, value)| (name, value.into_template())).collect(),
+            pass_env: self.pass_env,
             labels: self.labels,
             annotations: self.annotations,
             removed_annotations: self.removed_annotations,

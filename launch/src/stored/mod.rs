@@ -262,10 +262,11 @@ mod tests {
 
         let packages = SharedPackages { id: "packages".into(), path: "site".into() };
         let by_kind = Restarts::ByKind { failures: 1, disruptions: 2, fatal_exit_codes: [3].into() };
-        let changes: [&dyn Fn(&mut Gang); 8] = [
+        let changes: [&dyn Fn(&mut Gang); 9] = [
             &|gang| gang.shapes[0].payload = files(vec![packages.clone()]),
             &|gang| gang.shapes[0].settings.keeps_entrypoint = true,
             &|gang| gang.shapes[0].settings.removed_annotations = [DEFAULT_ANNOTATIONS[0].0.to_owned()].into(),
+            &|gang| gang.shapes[0].settings.pass_env = ["TOKEN".to_owned()].into(),
             &|gang| gang.policy.restarts = by_kind.clone(),
             &|gang| gang.policy.stop_grace_seconds = 120,
             &|gang| gang.policy.stall_timeout_seconds = Some(60),

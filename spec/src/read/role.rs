@@ -237,7 +237,8 @@ impl Role {
                 Some(Builder::Cargo(_) | Builder::Nix(_)) => "PATH",
                 _ => continue,
             };
-            if settings.env.contains_key(variable) && reader.warnings.len() < limits::PROBLEMS {
+            let is_set = settings.env.contains_key(variable) || settings.pass_env.contains(variable);
+            if is_set && reader.warnings.len() < limits::PROBLEMS {
                 let message =
                     format!("this role's {variable} replaces the one that leads to workspace {:?}", workspace.name);
                 let hint = format!("extend it in the command instead: `{variable}=DIR:${variable} program`");

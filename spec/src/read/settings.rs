@@ -29,6 +29,7 @@ pub(super) struct Patch {
     processes: Replace<u32>,
     pub node: Replace<String>,
     env: Merge<Template>,
+    pass_env: Vec<String>,
     labels: Merge<String>,
     annotations: Merge<String>,
     node_selector: Merge<String>,
@@ -80,6 +81,12 @@ impl Patch {
         let text = |parse: fn(&str) -> Result<String, Fault>| {
             move |reader: &mut Reader, _: &str, node: &Node| reader.value(Some(node), parse)
         };
+        let passed_name = |name: &str| match fields.get("env").and_then(|env| env.get(name)) {
+            Some(value) if !value.is_null() => {
+                Err(Fault::new(format!("{name} is in both `env` and `passEnv`"), "keep one of them"))
+            }
+            _ => values::variable_name(name),
+        };
         Self {
             // A faulty image still counts as given, so that it is not also reported as missing.
             image: present("image").map(|node| node.map(|node| base::read(reader, node, scope).unwrap_or_default())),
@@ -93,6 +100,7 @@ impl Patch {
             processes: present("processes").map(|node| reader.value(node, values::count)),
             node: present("node").map(|node| reader.value(node, values::object_name)),
             env: merge(reader, fields.get("env"), values::variable_name, |reader, _, node| reader.template(node)),
+            pass_env: reader.values(fields.get("passEnv"), passed_name),
             labels: merge(reader, fields.get("labels"), unreserved_key, text(values::label_value)),
             annotations: merge(reader, fields.get("annotations"), unreserved_key, text(any_text)),
             node_selector: merge(reader, fields.get("nodeSelector"), values::label_key, text(values::label_value)),
@@ -129,6 +137,14 @@ impl Patch {
         replace(&mut settings.command, &self.command);
         replace(&mut settings.working_dir, &self.working_dir);
         merge(&mut settings.env, &self.env);
+        // Whichever of `env` and `passEnv` names a variable last decides.
+        for (name, _) in &self.env {
+            settings.pass_env.remove(name);
+        }
+        for name in &self.pass_env {
+            settings.env.remove(name);
+            settings.pass_env.insert(name.clone());
+        }
         merge(&mut settings.labels, &self.labels);
         merge(&mut settings.annotations, &self.annotations);
         for (key, value) in &self.annotations {

@@ -156,6 +156,7 @@ fn settings_parts(settings: &Settings) -> Vec<Part> {
         working_dir,
         processes,
         env,
+        pass_env,
         labels,
         annotations,
         // Release 0.1.0 took such a null too, and its runs keep their names. It cannot change a result.
@@ -183,6 +184,9 @@ fn settings_parts(settings: &Settings) -> Vec<Part> {
     ];
     if *keeps_entrypoint {
         parts.push(part("entrypoint", json!("image")));
+    }
+    if !pass_env.is_empty() {
+        parts.push(part("passEnv", json!(pass_env)));
     }
     parts
 }

@@ -1,10 +1,10 @@
 //! Adds two stages for each job: one that makes its plan, and one that launches the plan.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, Outcome, Report, StageIndex};
-use podwright_launch::{GcGuard, LaunchOptions, RunRecord, StateFolder, capabilities};
+use podwright_launch::{CallerVariables, GcGuard, LaunchOptions, RunRecord, StateFolder, capabilities};
 use podwright_spec::Job;
 
 use super::images::ImageStages;
@@ -14,7 +14,7 @@ use crate::launch::{
     FailedRuns, JobBuilds, Launch, PLAN_KIND, Plan, ShapeBuild, Snapshot, StagedPayloads, SupervisorSource, ask_git,
     no_git,
 };
-use crate::request::Launching;
+use crate::request::{Launching, Request};
 
 /// Until this is dropped, `gc` leaves alone the files and the finished runs that jobs to come will need.
 pub(super) struct LaunchStages {
@@ -58,8 +58,10 @@ impl LaunchStages {
                 None => SupervisorSource::OwnProgram(images.own_program(graph)?),
             });
         }
+        let variables = CallerVariables::new(&request.environment);
         for builds in jobs {
             let job = &builds.job;
+            warn_of_unset_variables(request, job, &variables);
             let detach = launching.detach && !needed_now.contains(&job.name);
             let supervisor = if detach { supervisor_source.clone() } else { None };
             let mut built = builds.last_stages();
@@ -88,6 +90,7 @@ impl LaunchStages {
                     observer: Arc::clone(&request.reporter) as _,
                     detach,
                     interrupt: request.cancel.clone(),
+                    variables: variables.clone(),
                 },
                 git: git.clone(),
                 failed_runs: Arc::clone(&stages.failed_runs),
@@ -103,6 +106,20 @@ impl LaunchStages {
             Ok(record) => Some(RunRecord::clone(&record)),
             Err(_) => self.failed_runs.lock().get(job).cloned(),
         }
+    }
+}
+
+/// Only a new run needs its variables, so that is where an unset one is an error. For a job that needs others, that may
+/// be days away.
+fn warn_of_unset_variables(request: &Request, job: &Job, variables: &CallerVariables) {
+    if job.needs.is_empty() && !request.only_plan {
+        return;
+    }
+    let names: BTreeSet<&String> = job.shapes.iter().flat_map(|shape| &shape.settings.pass_env).collect();
+    for name in names.into_iter().filter(|name| !variables.has(name)) {
+        request
+            .reporter
+            .warn(format!("a job's `passEnv` names {name}, which is unset or empty here, so it cannot launch"));
     }
 }
 

@@ -49,6 +49,10 @@ impl Attempt<'_> {
         for (name, value) in &process.env {
             command.push(format!("--env={name}={value}"));
         }
+        // With no value, the engine takes that of its own environment.
+        for name in &shape.settings.pass_env {
+            command.push(format!("--env={name}"));
+        }
         let mut arguments = process.command.unwrap_or_default();
         if !shape.settings.keeps_entrypoint && !arguments.is_empty() {
             command.push(format!("--entrypoint={}", arguments.remove(0)));

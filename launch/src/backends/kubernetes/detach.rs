@@ -12,11 +12,11 @@ use serde_json::{Value, json};
 use super::api::Cluster;
 use super::events::last_warning;
 use super::gang_scheduler::{api_group, is_kueue};
-use super::kueue::{QUEUE_LABEL, Workload};
+use super::kueue::{self, QUEUE_LABEL, Workload, is_suspended};
 use super::objects::{labels, object};
 use super::pod_facts::PodFacts;
 use super::rank_status::blocker_and_detail;
-use super::{pod, record};
+use super::{passed_variables, pod, record};
 use crate::backend::INTERNAL_COMMAND;
 use crate::error::Error;
 use crate::observer::Observer;
@@ -28,7 +28,7 @@ const START_WITHIN: Duration = Duration::from_secs(120);
 const LOOK_FOR_REASON_EVERY: Duration = Duration::from_secs(3);
 const LABEL: &str = "podwright.io/supervisor";
 
-/// Returns once the supervisor runs, or the run has ended.
+/// Returns once the supervisor runs, or the run has ended. Its time in a queue of Kueue's has no limit.
 pub(super) async fn start_supervisor(
     cluster: &Cluster,
     run: &Run,
@@ -38,13 +38,15 @@ pub(super) async fn start_supervisor(
     let Some(owner) = record::fetch(cluster, &run.name).await? else { return Ok(()) };
     // An account can pass on only the rights that it has, and the supervisor can do without this one.
     let may_read_workloads = is_kueue(run) && Workload::of_attempt(cluster, run, 1).await.is_ok();
-    let [account, role, binding, job] = objects(run, &cluster.namespace, image, rules(run, may_read_workloads));
+    let [account, role, binding, mut job] = objects(run, &cluster.namespace, image, rules(run, may_read_workloads));
     for object in [account, role, binding] {
         cluster.create::<IgnoredAny>(object, Some(&owner)).await?;
     }
     let name = run.object_name(0, "supervisor");
+    let gang = run.gang().policy.gang.as_ref().filter(|_| is_kueue(run));
+    kueue::fit_supervisor_to_queue(cluster, &mut job, gang.and_then(|gang| gang.queue.as_deref())).await;
     let mut job = cluster.create::<Job>(job, Some(&owner)).await?.unwrap_or_default();
-    let began = Instant::now();
+    let mut began = Instant::now();
     let mut looked_at = Instant::now();
     let mut reason = None;
     loop {
@@ -67,27 +69,22 @@ pub(super) async fn start_supervisor(
                 reason = Some(latest);
             }
         }
+        if is_suspended(&job) || pods.iter().any(|pod| pod.gates().iter().any(|gate| gate == kueue::GATE)) {
+            began = Instant::now();
+        }
         if began.elapsed() > START_WITHIN {
             let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-            let hint = if pods.is_empty() && is_suspended(&job) {
-                "give that queue room for 10m of cpu and 32Mi of memory, or run without --detach".to_owned()
-            } else {
-                format!("see more with `kubectl describe job {name}`")
-            };
+            let hint = format!("see more with `kubectl describe job {name}`");
             return Err(Error::new(format!("the supervisor of run {} has not started{reason}", run.name), hint));
         }
-        tokio::time::sleep(Duration::from_millis(300)).await;
+        let pause = if is_suspended(&job) { LOOK_FOR_REASON_EVERY } else { Duration::from_millis(300) };
+        tokio::time::sleep(pause).await;
     }
 }
 
 async fn supervisor_pods(cluster: &Cluster, run: &Run) -> Result<Vec<PodFacts>, Error> {
     let params = ListParams::default().labels(&format!("{LABEL}={}", run.id));
     cluster.list_all(params, |pod: Pod| Some(PodFacts::from(pod))).await
-}
-
-/// Kueue takes every Job in a namespace that has a default queue, and no label lets one go round that.
-fn is_suspended(job: &Job) -> bool {
-    job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true))
 }
 
 async fn reason_for_waiting(cluster: &Cluster, job: &Job, pod: Option<&PodFacts>) -> Option<String> {
@@ -160,6 +157,11 @@ fn rules(run: &Run, may_read_workloads: bool) -> Vec<Value> {
     let policy = &run.gang().policy;
     if policy.framework == Framework::Mpi {
         rules.push(rule("", "secrets", &["create", "delete"]));
+    }
+    if let Some(name) = passed_variables::secret_name(run) {
+        let mut own_secret = rule("", "secrets", &["delete"]);
+        own_secret["resourceNames"] = json!([name]);
+        rules.push(own_secret);
     }
     if let Some(gang) = &policy.gang {
         let group = api_group(gang.scheduler);

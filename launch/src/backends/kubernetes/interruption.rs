@@ -7,6 +7,10 @@ use super::pod_facts::{PodFacts, detail, millis};
 use super::server_messages::is_own_storage_limit;
 use crate::rank::{Fault, Millis};
 
+pub(super) const EARLY_FINISHERS: &str = "before 0.20, Kueue counts the ranks that have finished as not ready, so its \
+    waitForPodsReady evicts the others; upgrade it, turn on its feature gate PodIntegrationCountSucceededPodsAsReady, \
+    or end the ranks together";
+
 #[derive(Clone)]
 pub(super) struct Interruption {
     pub fault: Fault,
@@ -77,6 +81,9 @@ fn by_condition(pod: &PodFacts) -> Option<Interruption> {
     let mut interruption = Interruption::at(fault, detail(&condition.reason, &condition.message), since(condition));
     if fault == Fault::NodeLost {
         interruption.began = pod.node_silent_since();
+    }
+    if condition.reason.as_deref() == Some("WorkloadEvictedDueToPodsReadyTimeout") {
+        interruption.detail += &format!(" ({EARLY_FINISHERS})");
     }
     Some(interruption)
 }

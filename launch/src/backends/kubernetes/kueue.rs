@@ -1,9 +1,10 @@
 //! What Kueue has to say. A pod that it holds shows only a gate: the reason is on the Workload.
 
+use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use kube::api::ListParams;
+use kube::api::{ListParams, PostParams};
 use podwright_spec::Scheduler;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::api::Cluster;
 use super::events::Delay;
@@ -23,14 +24,35 @@ const PRIORITY_LABEL: &str = "kueue.x-k8s.io/priority-class";
 
 pub(super) const NOT_GATED: &str = "Kueue does not manage these pods, so they start without its quota and one by one; \
     its `pod` integration must be on, and must cover this namespace";
-pub(super) const EARLY_FINISHERS: &str = "Kueue counts the ranks that have finished as not ready, so its waitForPodsReady \
-    may evict the others; turn on its feature gate PodIntegrationCountSucceededPodsAsReady, or end the ranks together";
 
 /// Whether Kueue's webhook has taken the pod.
 pub(super) fn manages(pod: &Pod) -> bool {
     let pod = PodFacts::from(pod.clone());
     let has_finalizer = pod.metadata.finalizers.iter().flatten().any(|finalizer| finalizer == MANAGED);
     has_finalizer || pod.label(MANAGED).is_some() || pod.gates().iter().any(|gate| gate == GATE)
+}
+
+pub(super) fn is_suspended(job: &Job) -> bool {
+    job.spec.as_ref().is_some_and(|spec| spec.suspend == Some(true))
+}
+
+/// Kueue takes every Job in a namespace that has a default queue, and no label exempts one. If a dry run shows that it
+/// will take this supervisor's, the Job requests nothing: it then fits a full queue, and uses no quota that its gang needs.
+/// `gang_queue` is for a Job that Kueue would suspend without giving it a queue.
+pub(super) async fn fit_supervisor_to_queue(cluster: &Cluster, job: &mut Value, gang_queue: Option<&str>) {
+    let Ok(typed) = serde_json::from_value::<Job>(job.clone()) else { return };
+    let api = cluster.api::<Job>();
+    let params = PostParams { dry_run: true, ..PostParams::default() };
+    // The real call reports any fault.
+    let Ok(as_stored) = cluster.call("create a Job", || api.create(&params, &typed)).await else { return };
+    if !is_suspended(&as_stored) {
+        return;
+    }
+    job["spec"]["template"]["spec"]["containers"][0]["resources"]["requests"] = json!({"cpu": "0", "memory": "0"});
+    let has_queue = as_stored.metadata.labels.is_some_and(|labels| labels.contains_key(QUEUE_LABEL));
+    if let Some(queue) = gang_queue.filter(|_| !has_queue) {
+        job["metadata"]["labels"][QUEUE_LABEL] = json!(queue);
+    }
 }
 
 /// Kept as JSON, since its version varies.

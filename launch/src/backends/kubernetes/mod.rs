@@ -14,6 +14,7 @@ mod kueue;
 mod logs;
 mod objects;
 mod output_owner;
+mod passed_variables;
 mod placement;
 mod pod;
 mod pod_facts;
@@ -35,6 +36,7 @@ pub(super) use self::detach::SUPERVISOR_TASK;
 use self::handle::ClusterRun;
 use self::logs::LogCopies;
 use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
+use crate::caller_variables::CallerVariables;
 use crate::error::{Error, ErrorKind};
 use crate::exec::{ExecRequest, ExecSession};
 use crate::framework::STORAGE_MOUNT;
@@ -96,6 +98,7 @@ impl Backend for KubernetesBackend {
         if let Some(image) = &run.plan.supervisor_image {
             objects.extend(detach::samples(run, &self.cluster.namespace, image));
         }
+        objects.extend(passed_variables::secret(run, &CallerVariables::default()));
         for object in &objects {
             match self.cluster.dry_run_create(object).await {
                 // The run that is to be replaced may be what fills the quota.

@@ -4,7 +4,7 @@ use podwright_spec::{DEFAULT_ANNOTATIONS, Framework, merge_fragment};
 use serde_json::{Map, Value, json};
 
 use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, RESTART_LABEL, SHARED};
-use super::{gang_scheduler, placement};
+use super::{gang_scheduler, passed_variables, placement};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::plan::Shape;
 use crate::rank::RankId;
@@ -42,7 +42,7 @@ pub(super) fn pod(run: &Run, id: RankId, process: Process) -> Value {
         "nodeSelector": placement::node_selector(shape),
         "tolerations": settings.tolerations,
         "affinity": placement::affinity(run, attempt, number),
-        "containers": [container(shape, process, volumes.mounts)],
+        "containers": [container(shape, process, passed_variables::references(run, number), volumes.mounts)],
         "volumes": volumes.sources,
     });
     let mut pod = objects::object(run, "v1", "Pod", &run.instance_name(id), json!({"spec": compact(spec)}));
@@ -85,11 +85,12 @@ fn add_defaults(spec: &mut Map<String, Value>) {
     }
 }
 
-fn container(Shape { settings, payload }: &Shape, process: Process, mounts: Vec<Value>) -> Value {
+fn container(Shape { settings, payload }: &Shape, process: Process, passed: Vec<Value>, mounts: Vec<Value>) -> Value {
     let mut env = vec![json!({"name": "PODWRIGHT_POD_IP", "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}})];
     for (name, value) in &process.env {
         env.push(json!({"name": name, "value": escape(value)}));
     }
+    env.extend(passed);
     let secrets: Vec<Value> = settings.secrets.iter().map(|name| json!({"secretRef": {"name": name}})).collect();
     let words: Vec<String> = process.command.iter().flatten().map(|word| escape(word)).collect();
     // `command` replaces the image's entrypoint, and `args` only what follows it.

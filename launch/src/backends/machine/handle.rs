@@ -199,6 +199,7 @@ impl RunHandle for MachineRun {
                 break;
             }
             task.stop_grace_seconds = Some(self.record.run.gang().policy.stop_grace_seconds);
+            task.pass_env = self.record.run.gang().shape(id.rank).settings.pass_env.iter().cloned().collect();
             let folder = self.rank_folder(id).0;
             if let Some(lock) = create_atomically(&folder, |draft| RankFolder(draft.to_owned()).fill(&task))? {
                 self.spawn(self.spawner.keeper(&folder, lock))?;

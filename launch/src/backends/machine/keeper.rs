@@ -59,6 +59,11 @@ pub(crate) fn run_keeper(state: &StateFolder, program: &Path, rank_folder: &Path
 
 impl Keeper {
     fn start(&self) -> Result<Child, String> {
+        // As after a reboot, when a shell that lacks it has taken over the run.
+        if let Some(name) = self.task.pass_env.iter().find(|name| std::env::var_os(name).unwrap_or_default().is_empty())
+        {
+            return Err(format!("`passEnv` names {name}, which the command that supervises the run does not have"));
+        }
         if let Some(files) = &self.task.files {
             files.set_up().map_err(|error| format!("cannot copy {}: {error}", files.stored.display()))?;
         }

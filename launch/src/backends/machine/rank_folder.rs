@@ -39,6 +39,9 @@ pub(crate) struct Task {
     pub command: Vec<String>,
     /// On top of the caller's variables.
     pub env: BTreeMap<String, String>,
+    /// The names of those of the caller's variables that the rank must have.
+    #[serde(default)]
+    pub pass_env: Vec<String>,
     /// Folders to put first in the caller's `PATH` and the like.
     pub search_paths: BTreeMap<String, Vec<PathBuf>>,
     #[serde(rename = "copy")]

@@ -23,8 +23,9 @@ use super::logs::{self, LastLine, LogCopies, LogKeeper};
 use super::placement::Placement;
 use super::rank_status::{self, RankPod};
 use super::watch::{Change, RunWatch, pod_selector};
-use super::{events, record};
+use super::{events, passed_variables, record};
 use crate::backend::RunHandle;
+use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::observer::Observer;
 use crate::plan::SupervisorImage;
@@ -267,6 +268,8 @@ impl RunHandle for ClusterRun {
 
     async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
         if status.is_finished() {
+            // The record already says that the run is to end, so no attempt can follow.
+            passed_variables::delete(&self.cluster, &self.record.run).await?;
             self.set_tracking(Tracking::On).await;
         }
         let api = self.cluster.api::<ConfigMap>();
@@ -281,6 +284,10 @@ impl RunHandle for ClusterRun {
             Some(map) => self.update_record(map),
             None => self.read_record().await,
         }
+    }
+
+    async fn pass_variables(&mut self, passed: &CallerVariables) -> Result<(), Error> {
+        passed_variables::create(&self.cluster, &self.record.run, passed, &self.record_object).await
     }
 
     async fn create(

@@ -7,6 +7,7 @@ use super::ClusterRun;
 use super::create::GatedGroups;
 use crate::backends::kubernetes::events::{self, Delay};
 use crate::backends::kubernetes::gang_scheduler::is_kueue;
+use crate::backends::kubernetes::interruption::EARLY_FINISHERS;
 use crate::backends::kubernetes::kueue::{self, Workload};
 use crate::backends::kubernetes::rank_status::RankPod;
 use crate::error::Error;
@@ -93,7 +94,8 @@ impl ClusterRun {
         }
     }
 
-    /// Kueue's own rule, which nothing on a pod changes. So all that Podwright can do is to name the remedy in time.
+    /// Such a Kueue wants every pod of the group to exist and be ready, so neither an annotation nor deleting a finished
+    /// pod helps. All that Podwright can do is to name the remedy in time.
     pub(super) async fn warn_of_early_finishers(&mut self, observer: &dyn Observer) {
         if !is_kueue(&self.record.run) || self.waits.has_checked_early_finishers {
             return;
@@ -106,7 +108,7 @@ impl ClusterRun {
         } else if self.waits.partly_finished_since.get_or_insert_with(Instant::now).elapsed() > EARLY_FINISH {
             self.waits.has_checked_early_finishers = true;
             if self.read_workload().await.is_ok_and(|workload| workload.is_some_and(|it| it.has_unready_pods())) {
-                observer.warn(format!("job {}: {}", self.record.run.plan.job, kueue::EARLY_FINISHERS));
+                observer.warn(format!("job {}: {EARLY_FINISHERS}", self.record.run.plan.job));
             }
         }
     }

@@ -94,7 +94,7 @@ impl Invocation {
     }
 
     pub(crate) fn load_options(params: Vec<(String, String)>) -> Options {
-        Options { params, check_image, check_repository }
+        Options { params, matrix: Vec::new(), check_image, check_repository }
     }
 
     /// Each `NAME=VALUE` as typed. Those of the flags come last, so they win.

@@ -20,7 +20,7 @@ use crate::report::{Outcome, Progress, Report};
 use crate::runner::{FinishedStage, Runner, StageResult};
 use crate::store::Store;
 
-/// Bounds the memory that a very wide graph takes.
+/// Bounds the memory that a very wide graph takes. Stages that wait do not count: they may wait for one not yet started.
 const MOST_STARTED: usize = 1024;
 
 pub struct Execution {
@@ -64,6 +64,8 @@ struct Scheduler {
     states: Vec<StageState>,
     ready: Vec<NodeIndex>,
     running: JoinSet<(NodeIndex, FinishedStage)>,
+    /// How many of the running stages count against `MOST_STARTED`.
+    working: usize,
 }
 
 #[derive(Default)]
@@ -88,13 +90,14 @@ impl Scheduler {
         }
         // The list is taken from its end, and stages should start in the order in which they were added.
         ready.reverse();
-        Self { graph, runner, states, ready, running: JoinSet::new() }
+        Self { graph, runner, states, ready, running: JoinSet::new(), working: 0 }
     }
 
     fn start_ready_stages(&mut self) {
-        while self.running.len() < MOST_STARTED
+        while self.working < MOST_STARTED
             && let Some(node) = self.ready.pop()
         {
+            self.working += usize::from(!self.graph.nodes[node].waits);
             let start = self.graph.nodes[node].start.take();
             if let Some(result) = self.states[node.index()].blocked.take() {
                 self.running.spawn(async move { (node, FinishedStage::without_key(result)) });
@@ -112,6 +115,7 @@ impl Scheduler {
 
     fn finish(&mut self, node: NodeIndex, finished: FinishedStage) {
         let FinishedStage { result, key, is_duplicate, elapsed } = finished;
+        self.working -= usize::from(!self.graph.nodes[node].waits);
         let id = std::mem::take(&mut self.graph.nodes[node].id);
         for next in self.graph.nodes.neighbors_directed(node, Outgoing) {
             let state = &mut self.states[next.index()];

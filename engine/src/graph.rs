@@ -45,6 +45,7 @@ pub(crate) type Start = Box<dyn FnOnce(Arc<Runner>, String) -> BoxFuture<'static
 pub(crate) struct Node {
     pub id: String,
     pub kind: &'static str,
+    pub waits: bool,
     pub start: Option<Start>,
     pub output: Arc<OnceLock<AnyOutput>>,
 }
@@ -67,6 +68,7 @@ impl Graph {
         let index = StageIndex(self.nodes.add_node(Node {
             id,
             kind: S::KIND,
+            waits: S::WAITS,
             start: Some(start),
             output: Arc::clone(&output),
         }));

@@ -49,6 +49,16 @@ pub trait Stage: Send + Sync + 'static {
         async { Ok(()) }
     }
 
+    /// After a miss, returns once the stage may start. Until then it is not reported as started, and it is skipped if
+    /// the execution is cancelled. Never called in a plan.
+    fn wait_for_turn(
+        &self,
+        _key: StageKey,
+        _facts: &mut Self::Facts,
+    ) -> impl Future<Output = Result<(), Failure>> + Send {
+        async { Ok(()) }
+    }
+
     fn run(
         &self,
         key: StageKey,

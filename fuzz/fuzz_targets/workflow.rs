@@ -11,7 +11,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         parse_duration(value);
         assert!(parse_quantity(value).is_none_or(|quantity| quantity >= 0.0));
     }
-    let options = Options { params: Vec::new(), check_image: |_| Ok(()), check_repository: |_| Ok(()) };
+    let options = Options { params: Vec::new(), matrix: Vec::new(), check_image: |_| Ok(()), check_repository: |_| Ok(()) };
     let refusals = [import_kubeflow(&source).err(), load(source.clone(), &options).err()];
     for span in refusals.iter().flatten().flat_map(|problems| &problems.list).filter_map(|problem| problem.span) {
         assert!(source.text.get(span.start..span.end).is_some(), "{span:?} is not a part of the file");

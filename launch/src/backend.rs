@@ -65,13 +65,14 @@ pub struct BackendSettings {
 #[derive(Clone, Copy, Default)]
 pub struct RunFilter<'a> {
     pub workflow: Option<&'a str>,
+    /// A job's or a cell's name. A swept job's matches all its cells.
     pub job: Option<&'a str>,
 }
 
 impl RunFilter<'_> {
     pub(crate) fn matches(&self, run: &Run) -> bool {
         self.workflow.is_none_or(|workflow| workflow == run.plan.workflow)
-            && self.job.is_none_or(|job| job == run.plan.job)
+            && self.job.is_none_or(|job| job == run.plan.job || job == run.plan.declared_name())
     }
 }
 

@@ -10,6 +10,7 @@ use tokio_util::sync::CancellationToken;
 use crate::backend::{Backend, RunFilter, RunHandle};
 use crate::caller_variables::CallerVariables;
 use crate::error::Error;
+use crate::framework::check_upstream;
 use crate::logs::LogFilter;
 use crate::lookup::{Decision, RunLookup};
 use crate::observer::Observer;
@@ -22,6 +23,7 @@ const MOST_NAME_COLLISIONS: u32 = 100;
 /// A supervisor that takes longer than this to start may be in a queue.
 const STAND_IN_AFTER: Duration = Duration::from_secs(5);
 
+#[derive(Clone)]
 pub struct LaunchOptions {
     pub observer: Arc<dyn Observer>,
     /// Return once the ranks exist, and leave a supervisor behind.
@@ -109,6 +111,7 @@ async fn check(
     observer: &dyn Observer,
 ) -> Result<(), Error> {
     let run = request.to_run(lookup.next_number, id);
+    check_upstream(&run)?;
     for warning in backend.check(&run).await? {
         observer.warn(warning);
     }
@@ -160,7 +163,7 @@ async fn cancel_older_runs(
     let filter = RunFilter { workflow: Some(&own.plan.workflow), job: Some(&own.plan.job) };
     let mut newer = None;
     for record in backend.list(filter).await? {
-        if record.status.is_finished() || record.run.name == own.name {
+        if record.status.is_finished() || record.run.name == own.name || record.run.plan.job != own.plan.job {
             continue;
         }
         if (record.run.created, &record.run.name) > (own.created, &own.name) {

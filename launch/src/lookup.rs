@@ -1,9 +1,20 @@
 //! Decides whether a request is served by a run that exists, or needs a new one. Looking changes nothing.
 
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::Mutex;
+use tokio::time::Instant;
+
 use crate::backend::{Backend, RunFilter};
 use crate::error::Error;
+use crate::plan::JobPlan;
 use crate::record::{Phase, Run, RunRecord, RunState};
 use crate::request::RunRequest;
+
+/// A cell that is looked up later than this, as after a wait for its needs, has the sweep's runs listed again.
+const LISTING_SERVES_FOR: Duration = Duration::from_secs(10);
 
 pub struct RunLookup {
     pub decision: Decision,
@@ -46,6 +57,70 @@ enum Output {
 pub async fn look_up(backend: &dyn Backend, request: &RunRequest) -> Result<RunLookup, Error> {
     let plan = &request.plan;
     let records = backend.list(RunFilter { workflow: Some(&plan.workflow), job: Some(&plan.job) }).await?;
+    look_up_among(backend, request, records).await
+}
+
+/// The runs of a swept job, which one listing finds for all its cells.
+#[derive(Default)]
+pub struct SweepRuns {
+    latest: Mutex<Option<Listed>>,
+}
+
+struct Listed {
+    at: Instant,
+    /// A failure is kept too, or each cell in turn would wait for a server that is down.
+    result: Result<Arc<SweepListing>, Error>,
+}
+
+#[derive(Default)]
+pub struct SweepListing {
+    by_cell: HashMap<String, Vec<RunRecord>>,
+    /// The names of the cells that have a live run.
+    pub live_cells: Vec<String>,
+}
+
+impl SweepRuns {
+    /// `plan` is that of any of the cells.
+    pub async fn listing(&self, backend: &dyn Backend, plan: &JobPlan) -> Result<Arc<SweepListing>, Error> {
+        let asked = Instant::now();
+        let mut latest = self.latest.lock().await;
+        if let Some(listed) = latest.as_ref().filter(|listed| asked.duration_since(listed.at) < LISTING_SERVES_FOR) {
+            return listed.result.clone();
+        }
+        let filter = RunFilter { workflow: Some(&plan.workflow), job: Some(plan.declared_name()) };
+        let result = backend.list(filter).await.map(|records| Arc::new(SweepListing::new(records)));
+        *latest = Some(Listed { at: Instant::now(), result: result.clone() });
+        result
+    }
+}
+
+impl SweepListing {
+    fn new(records: Vec<RunRecord>) -> Self {
+        let mut listing = Self::default();
+        for record in records {
+            let cell = record.run.plan.job.clone();
+            if !record.status.is_finished() {
+                listing.live_cells.push(cell.clone());
+            }
+            listing.by_cell.entry(cell).or_default().push(record);
+        }
+        listing
+    }
+
+    pub async fn look_up(&self, backend: &dyn Backend, request: &RunRequest) -> Result<RunLookup, Error> {
+        look_up_among(backend, request, self.by_cell.get(&request.plan.job).cloned().unwrap_or_default()).await
+    }
+}
+
+/// `records` are all those of the request's job or cell.
+async fn look_up_among(
+    backend: &dyn Backend,
+    request: &RunRequest,
+    mut records: Vec<RunRecord>,
+) -> Result<RunLookup, Error> {
+    let plan = &request.plan;
+    // A job that has lost its matrix still has its cells' records.
+    records.retain(|record| record.run.plan.job == plan.job);
     let output_of = |run: &Run| match backend.output_folder(run) {
         None => Output::NotStored,
         Some(_) if backend.has_output(run) => Output::Present,
@@ -152,12 +227,9 @@ impl JobRuns<'_> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::Arc;
-
     use super::*;
-    use crate::plan::JobPlan;
+    use crate::needed::NeededRuns;
     use crate::record::RunStatus;
-    use crate::request::NeededRuns;
 
     const SUCCEEDED: Phase = Phase::Finished(RunState::Succeeded);
 

@@ -27,6 +27,11 @@ pub(crate) fn run_prefix(workflow: &str, job: &str) -> String {
     shorten(&format!("{workflow}-{job}"), LONGEST_LABEL - "-12345678-99999".len())
 }
 
+/// Stands for a cell's name where only a label's value fits.
+pub(crate) fn cell_id(name: &str) -> String {
+    hex::encode(&Sha256::digest(name)[..16])
+}
+
 pub(crate) fn run_name(workflow: &str, job: &str, key: &str, number: u32) -> String {
     format!("{}-{key:.8}-{number}", run_prefix(workflow, job))
 }

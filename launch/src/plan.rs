@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use podwright_spec::{Backend as BackendKind, Framework, Policy, Rank, Restarts, Settings};
+use podwright_spec::{Backend as BackendKind, Cell, Framework, Policy, Rank, Restarts, Settings, declared_name};
 use serde_json::Value;
 
 use crate::rank::{Fault, FaultKind};
@@ -10,8 +10,10 @@ use crate::rank::{Fault, FaultKind};
 #[derive(Clone, Debug, PartialEq)]
 pub struct JobPlan {
     pub workflow: String,
+    /// For a cell, as `train[lr=0.1]`.
     pub job: String,
-    /// The jobs that must succeed first.
+    pub cell: Option<Cell>,
+    /// The jobs and cells that must succeed first.
     pub needs: Vec<String>,
     /// Whether other jobs of the workflow need this one.
     pub has_dependents: bool,
@@ -79,6 +81,13 @@ pub struct SupervisorImage {
     pub name: String,
     /// Unknown for an image that the user named.
     pub architecture: Option<String>,
+}
+
+impl JobPlan {
+    /// The name under `jobs`, which a swept job's cells share. Run names and labels have this one.
+    pub fn declared_name(&self) -> &str {
+        declared_name(&self.job)
+    }
 }
 
 impl Files {
@@ -186,6 +195,7 @@ impl JobPlan {
         Self {
             workflow: "resnet".to_owned(),
             job: "train".to_owned(),
+            cell: None,
             needs: Vec::new(),
             has_dependents: false,
             cache: true,

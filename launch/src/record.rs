@@ -6,11 +6,15 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use crate::names::{shorten, with_suffix};
+use crate::needed::UpstreamRun;
 use crate::plan::{Gang, JobPlan};
 use crate::rank::{Fault, Millis, RankId, RankState, RankStatus};
 
 /// Avoiding every node that was ever blamed would, in a long run, avoid them all.
 const NODES_AVOIDED: usize = 3;
+
+/// What rank 0 wrote to `$PODWRIGHT_VALUES`, by name.
+pub type Values = BTreeMap<String, String>;
 
 pub fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
@@ -39,6 +43,8 @@ pub struct Run {
     pub inputs: BTreeMap<String, String>,
     /// The identity of each run that this one needs directly, by job.
     pub(crate) needed_runs: BTreeMap<String, String>,
+    /// The runs of all jobs upstream, by job.
+    pub upstream: BTreeMap<String, UpstreamRun>,
     pub git: Option<Git>,
 }
 
@@ -108,6 +114,8 @@ pub struct RunStatus {
     pub helper_restarts: BTreeMap<usize, HelperRestart>,
     /// What is known of this attempt's ranks, by rank.
     pub ranks: BTreeMap<usize, RankResult>,
+    /// Those of this attempt, once rank 0 has succeeded.
+    pub values: Values,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -234,6 +242,7 @@ impl RunStatus {
             disruptions: 0,
             helper_restarts: BTreeMap::new(),
             ranks: BTreeMap::new(),
+            values: Values::new(),
         }
     }
 

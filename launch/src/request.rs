@@ -1,9 +1,9 @@
 //! A request for a run: a plan, the runs that it needs, and what the user's flags ask for.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::names;
+use crate::needed::NeededRuns;
 use crate::plan::JobPlan;
 use crate::record::{Git, Run, now};
 
@@ -21,23 +21,6 @@ pub struct RunRequest {
     pub replace: bool,
 }
 
-/// The finished runs that a job builds on.
-#[derive(Clone, Default)]
-pub struct NeededRuns {
-    /// The identity of each run that is needed directly, by job.
-    pub identities: BTreeMap<String, String>,
-    /// The output folders of all jobs upstream, by job.
-    pub outputs: BTreeMap<String, String>,
-}
-
-impl NeededRuns {
-    pub fn add(&mut self, run: &Run) {
-        self.identities.insert(run.plan.job.clone(), run.identity());
-        self.outputs.extend(run.inputs.clone());
-        self.outputs.insert(run.plan.job.clone(), run.output.clone());
-    }
-}
-
 impl RunRequest {
     pub fn new(plan: Arc<JobPlan>, key: String, needed: NeededRuns) -> Self {
         Self { plan, key, needed, git: None, resume_output: None, rerun: false, replace: false }
@@ -45,7 +28,7 @@ impl RunRequest {
 
     /// Launches a run's stored plan again, with the same inputs.
     pub fn repeat(run: &Run) -> Self {
-        let needed = NeededRuns { identities: run.needed_runs.clone(), outputs: run.inputs.clone() };
+        let needed = NeededRuns::of(run);
         Self { git: run.git.clone(), rerun: true, ..Self::new(Arc::clone(&run.plan), run.key.clone(), needed) }
     }
 
@@ -55,7 +38,7 @@ impl RunRequest {
     }
 
     pub(crate) fn to_run(&self, number: u32, id: &str) -> Run {
-        let name = names::run_name(&self.plan.workflow, &self.plan.job, &self.key, number);
+        let name = names::run_name(&self.plan.workflow, self.plan.declared_name(), &self.key, number);
         Run {
             output: self.resume_output.clone().unwrap_or_else(|| format!("{name}-{id}")),
             name,
@@ -66,6 +49,7 @@ impl RunRequest {
             plan: Arc::clone(&self.plan),
             inputs: self.needed.outputs.clone(),
             needed_runs: self.needed.identities.clone(),
+            upstream: self.needed.upstream.clone(),
             git: self.git.clone(),
         }
     }

@@ -40,9 +40,10 @@ mod tests {
     use std::sync::Arc;
 
     use super::*;
+    use crate::needed::NeededRuns;
     use crate::plan::JobPlan;
     use crate::record::{Phase, RunStatus};
-    use crate::request::{NeededRuns, RunRequest};
+    use crate::request::RunRequest;
 
     const SUCCEEDED: Phase = Phase::Finished(RunState::Succeeded);
 
@@ -50,7 +51,7 @@ mod tests {
         let plan = JobPlan { job: job.to_owned(), has_dependents: job != "train", ..JobPlan::example(1, 0) };
         let mut needed = NeededRuns::default();
         if let Some(need) = needs {
-            needed.add(&need.run);
+            needed.add(need);
         }
         let run = RunRequest::new(Arc::new(plan), "key".to_owned(), needed).to_run(1, "id");
         RunRecord { run: Arc::new(run), status: RunStatus { phase, ..RunStatus::new(0) } }

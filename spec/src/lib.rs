@@ -4,6 +4,7 @@
 
 mod backend_check;
 mod base;
+mod cell;
 mod fragment;
 mod import;
 mod launcher;
@@ -20,12 +21,13 @@ mod yaml;
 
 pub use backend_check::BackendNeeds;
 pub use base::{Base, Dockerfile, Steps};
+pub use cell::{Cell, Matrix, declared_name, names_job};
 pub use fragment::merge_fragment;
 pub use import::{Imported, import_kubeflow};
 pub use model::*;
 pub use problem::{Problem, Problems, Source, Span};
-pub use read::{Options, RunLocation, Setting, load};
+pub use read::{MatrixKey, Options, RunLocation, Setting, load};
 pub use schema::json_schema;
 pub use suggestions::suggest;
 pub use template::{Template, TemplatePart, Variable};
-pub use values::{GPU, parse_duration, parse_quantity, tidy_name};
+pub use values::{GPU, is_value_name, parse_duration, parse_quantity, tidy_name};

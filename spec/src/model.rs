@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde_json::Value;
 
 use crate::base::Base;
+use crate::cell::{Cell, declared_name};
 use crate::problem::{Problem, Source, Span};
 use crate::template::Template;
 
@@ -61,7 +62,7 @@ pub struct Workflow {
     pub kubernetes: Kubernetes,
     pub storage: Option<Value>,
     pub workspaces: BTreeMap<String, Workspace>,
-    /// Each job comes after those that it needs.
+    /// Each job comes after those that it needs. A swept job is here once for each cell.
     pub jobs: Vec<Job>,
     pub warnings: Vec<Problem>,
 }
@@ -137,15 +138,26 @@ pub struct Script {
     pub tools: Vec<String>,
 }
 
+/// A job, or one cell of a swept job.
 #[derive(Clone, Debug)]
 pub struct Job {
+    /// For a cell, as `train[lr=0.1]`.
     pub name: String,
+    pub cell: Option<Cell>,
+    /// The names of jobs and cells.
     pub needs: Vec<String>,
     pub cache: bool,
     pub policy: Policy,
     pub shapes: Vec<Shape>,
     /// In the order of their numbers; helpers are last.
     pub ranks: Vec<Rank>,
+}
+
+impl Job {
+    /// The name under `jobs`, which a swept job's cells share.
+    pub fn declared_name(&self) -> &str {
+        declared_name(&self.name)
+    }
 }
 
 /// What holds for a job's ranks together.

@@ -21,6 +21,8 @@ enum Kind {
     /// A list of texts, or one text.
     Texts,
     TextMap,
+    /// A map of lists, or a list of maps.
+    Matrix,
     Fragment,
     Fragments,
     Object(Table),
@@ -109,6 +111,8 @@ pub(crate) const SCRIPT: Table = &[&[
 
 pub(crate) const JOB: Table = &[&[
     key("needs", Texts, "Jobs that must succeed first."),
+    key("matrix", Matrix, "Keys with lists of values, or a list of maps. Each cell is a run, with ${{ matrix.KEY }}."),
+    key("maxParallel", Count, "How many cells of the matrix run at once. The default is all."),
     key("framework", Word(Framework::WORDS), "The framework whose settings each rank gets."),
     key("spread", Flag, "No two ranks on one node."),
     key("exclusive", Flag, "No rank shares a node with any other Podwright rank in the namespace."),
@@ -224,6 +228,11 @@ fn property(key: &Key) -> Value {
         Word(words) => or_param(json!({"enum": words})),
         Texts => json!({"anyOf": [{"type": "array", "items": text}, text]}),
         TextMap => json!({"type": ["object", "null"], "additionalProperties": text}),
+        Matrix => json!({
+            "type": ["object", "array", "null"],
+            "additionalProperties": {"anyOf": [{"type": "array", "items": text}, text]},
+            "items": {"type": "object", "additionalProperties": text},
+        }),
         Fragment => json!({"type": ["object", "null"]}),
         Fragments => json!({"type": ["array", "null"], "items": {"type": "object"}}),
         Object(table) => object(table),

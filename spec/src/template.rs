@@ -1,7 +1,7 @@
 //! Text with `${{ }}` expressions. What an expression yields is never read as an expression again.
 
 use crate::suggestions::suggest;
-use crate::values::Fault;
+use crate::values::{Fault, is_value_name};
 
 /// A value known only at launch.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +14,28 @@ pub enum Variable {
     Port,
     Output,
     JobOutput(String),
+    /// The path of a file that lists the needed cells of a job.
+    JobCells(String),
+    JobValue {
+        job: String,
+        name: String,
+    },
+}
+
+impl Variable {
+    /// The declared name of the job that it reads.
+    pub fn job(&self) -> Option<&str> {
+        match self {
+            Self::JobOutput(job) | Self::JobCells(job) | Self::JobValue { job, .. } => Some(job),
+            _ => None,
+        }
+    }
+}
+
+/// An expression that is filled in as the file is read.
+pub(crate) enum Constant<'a> {
+    Param(&'a str),
+    Matrix(&'a str),
 }
 
 const VARIABLES: [(&str, Variable); 7] = [
@@ -37,7 +59,10 @@ pub enum TemplatePart {
 pub struct Template(Vec<TemplatePart>);
 
 impl Template {
-    pub(crate) fn parse<'p>(text: &str, mut param: impl FnMut(&str) -> Result<&'p str, Fault>) -> Result<Self, Fault> {
+    pub(crate) fn parse<'p>(
+        text: &str,
+        mut constant: impl FnMut(Constant) -> Result<&'p str, Fault>,
+    ) -> Result<Self, Fault> {
         let mut template = Self::default();
         let mut rest = text;
         while let Some((before, after)) = rest.split_once("${{") {
@@ -54,9 +79,10 @@ impl Template {
                     "close it with `}}`, or write `$${{` for the text itself",
                 ));
             };
-            match name.trim().strip_prefix("params.") {
-                Some(name) => template.push_text(param(name)?),
-                None => template.0.push(TemplatePart::Variable { of: variable(name.trim())? }),
+            match name.trim().split_once('.') {
+                Some(("params", name)) => template.push_text(constant(Constant::Param(name))?),
+                Some(("matrix", key)) => template.push_text(constant(Constant::Matrix(key))?),
+                _ => template.0.push(TemplatePart::Variable { of: variable(name.trim())? }),
             }
             rest = after;
         }
@@ -105,11 +131,20 @@ impl Template {
 }
 
 fn variable(name: &str) -> Result<Variable, Fault> {
+    if let Some((job, value)) = name.strip_prefix("jobs.").and_then(|rest| rest.split_once(".values."))
+        && is_value_name(value)
+    {
+        return Ok(Variable::JobValue { job: job.to_owned(), name: value.to_owned() });
+    }
     if let Some(job) = name.strip_prefix("jobs.").and_then(|rest| rest.strip_suffix(".output")) {
         return Ok(Variable::JobOutput(job.to_owned()));
     }
+    if let Some(job) = name.strip_prefix("jobs.").and_then(|rest| rest.strip_suffix(".cells")) {
+        return Ok(Variable::JobCells(job.to_owned()));
+    }
     VARIABLES.into_iter().find(|(known, _)| *known == name).map(|(_, variable)| variable).ok_or_else(|| {
-        let names = VARIABLES.iter().map(|(name, _)| *name).chain(["params.NAME", "jobs.NAME.output"]);
+        let patterns = ["params.NAME", "matrix.KEY", "jobs.NAME.output", "jobs.NAME.cells", "jobs.NAME.values.KEY"];
+        let names = VARIABLES.iter().map(|(name, _)| *name).chain(patterns);
         Fault::new(format!("`{name}` is not an expression"), suggest(name, names))
     })
 }

@@ -105,6 +105,20 @@ fn accept(text: &str, good: bool, what: &str, hint: &str) -> Result<String, Faul
     if good { Ok(text.to_owned()) } else { Err(Fault::not(text, what, hint)) }
 }
 
+/// Whether the text can be the key of a matrix, or the name of one of a run's values.
+pub fn is_value_name(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "_-./@".contains(c))
+}
+
+pub(crate) fn matrix_key(text: &str) -> Result<String, Fault> {
+    accept(text, is_value_name(text), "a key of a matrix", "use letters, digits and any of _ - . / @")
+}
+
+pub(crate) fn positive_count(text: &str) -> Result<u32, Fault> {
+    let count = count(text).ok().filter(|count| *count > 0);
+    count.ok_or_else(|| Fault::not(text, "a whole number of 1 or more", "write digits only, such as 4"))
+}
+
 /// The name of a workflow, job or role. These become parts of host names.
 pub(crate) fn name(text: &str) -> Result<String, Fault> {
     let hint = "use up to 63 lower-case letters, digits and inner hyphens";

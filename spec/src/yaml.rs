@@ -57,6 +57,13 @@ impl Node {
         self.entries().iter().find(|entry| entry.key == key).map(|entry| &entry.node).filter(|node| !node.is_null())
     }
 
+    /// About how many bytes it takes when written out.
+    pub(crate) fn size(&self) -> usize {
+        let items: usize = self.items().iter().map(Self::size).sum();
+        let entries: usize = self.entries().iter().map(|entry| entry.key.len() + entry.node.size()).sum();
+        1 + self.text().map_or(0, str::len) + items + entries
+    }
+
     pub(crate) fn kind(&self) -> &'static str {
         match self.value {
             _ if self.is_null() => "nothing",

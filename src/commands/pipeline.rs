@@ -52,7 +52,15 @@ async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut 
     }
     let is_named = |job: &&Job| flags.rerun && (named.is_empty() || named.contains(&job.name));
     let rerun = request.jobs.iter().filter(is_named).map(|job| job.name.clone()).collect();
-    let launching = Launching { kind, backend, rerun, resume, replace: flags.replace, detach: flags.detach };
+    let launching = Launching {
+        kind,
+        backend,
+        rerun,
+        resume,
+        stand_ins: Default::default(),
+        replace: flags.replace,
+        detach: flags.detach,
+    };
     Ok(Request { goal: Goal::Launch(Arc::new(launching)), ..request })
 }
 

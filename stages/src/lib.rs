@@ -19,7 +19,7 @@ mod session;
 mod unusable_files;
 
 pub use explain::Explain;
-pub use launch::failure_of;
+pub use launch::{Schedule, failure_of};
 pub use lock_file::{Pin, lock};
 pub use lower::execute;
 pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};

@@ -52,6 +52,8 @@ pub struct Launching {
     pub rerun: HashSet<String>,
     /// The run whose output folder its job takes over.
     pub resume: Option<RunRecord>,
+    /// The finished runs that take the place of needed jobs and cells, by the names of those.
+    pub stand_ins: BTreeMap<String, RunRecord>,
     pub replace: bool,
     pub detach: bool,
 }

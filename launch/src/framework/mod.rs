@@ -2,6 +2,7 @@
 
 pub(crate) mod mpi;
 mod ports;
+mod upstream;
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;
@@ -10,6 +11,7 @@ use podwright_spec::{Framework, Template, Variable};
 use serde_json::json;
 
 pub(crate) use self::ports::own_leader_ports;
+pub(crate) use self::upstream::check_upstream;
 use crate::plan::Gang;
 use crate::record::Run;
 
@@ -67,15 +69,16 @@ fn host_and_port(host: &str, port: u16) -> String {
 }
 
 /// The files that every rank of an attempt can read, by name.
-pub(crate) fn shared_files(run: &Run, addresses: &Addresses) -> BTreeMap<&'static str, String> {
+pub(crate) fn shared_files(run: &Run, addresses: &Addresses) -> BTreeMap<String, String> {
     let mut hosts = String::new();
     for (number, rank) in run.gang().ranks.iter().enumerate() {
         hosts += &format!("{number} {} {}\n", rank.role, addresses.hosts[number]);
     }
-    let mut files = BTreeMap::from([("hosts", hosts)]);
+    let mut files = BTreeMap::from([("hosts".to_owned(), hosts)]);
     if run.gang().policy.framework == Framework::Mpi {
-        files.extend(mpi::files(run, addresses));
+        files.extend(mpi::files(run, addresses).into_iter().map(|(name, text)| (name.to_owned(), text)));
     }
+    files.extend(upstream::cells_files(run, addresses.storage.as_deref()));
     files
 }
 
@@ -162,8 +165,10 @@ impl<'a> Processes<'a> {
             Variable::Port => self.addresses.port.to_string(),
             Variable::Output => self.output_path(&self.run.output).unwrap_or_default(),
             Variable::JobOutput(job) => {
-                self.run.inputs.get(job).and_then(|folder| self.output_path(folder)).unwrap_or_default()
+                upstream::output(self.run, job).and_then(|folder| self.output_path(folder)).unwrap_or_default()
             }
+            Variable::JobCells(job) => format!("{}/{}", self.addresses.shared, upstream::cells_file_name(job)),
+            Variable::JobValue { job, name } => upstream::value(self.run, job, name).unwrap_or_default().to_owned(),
         }
     }
 

@@ -142,6 +142,8 @@ enum StoredVariable {
     Port,
     Output,
     JobOutput(String),
+    JobCells(String),
+    JobValue { job: String, name: String },
 }
 
 fn unknown(what: &str, word: &str) -> String {
@@ -276,6 +278,13 @@ impl StoredShape {
     fn needs_version_2(&self) -> bool {
         self.settings.keeps_entrypoint
             || !self.settings.pass_env.is_empty()
+            || self
+                .settings
+                .command
+                .iter()
+                .flatten()
+                .chain(self.settings.env.values())
+                .any(StoredTemplate::needs_version_2)
             || !self.settings.removed_annotations.is_empty()
             || self.files.as_ref().is_some_and(|files| !files.packages.is_empty())
     }
@@ -361,6 +370,12 @@ impl StoredTemplate {
             TemplatePart::Variable { of } => StoredPart::Variable { of: of.clone() },
         };
         Self(template.parts().iter().map(stored_part).collect())
+    }
+
+    fn needs_version_2(&self) -> bool {
+        self.0
+            .iter()
+            .any(|part| matches!(part, StoredPart::Variable { of: Variable::JobCells(_) | Variable::JobValue { .. } }))
     }
 
     fn into_template(self) -> Template {

@@ -10,6 +10,7 @@ mod status;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use podwright_spec::Cell;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -17,6 +18,7 @@ use self::gang::StoredGang;
 use self::status::StoredStatus;
 use crate::error::Error;
 use crate::names::is_name;
+use crate::needed::UpstreamRun;
 use crate::plan::{JobPlan, SupervisorImage};
 use crate::record::{Git, Run, RunStatus};
 
@@ -29,7 +31,10 @@ const LATEST_VERSION: u32 = 2;
 struct StoredPlan {
     version: u32,
     workflow: String,
+    /// As it is declared, without a cell's matrix.
     job: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cell: Option<StoredCell>,
     gang: StoredGang,
     #[serde(default)]
     needs: Vec<String>,
@@ -38,6 +43,25 @@ struct StoredPlan {
     cache: Option<bool>,
     fingerprint: Option<String>,
     supervisor_image: Option<StoredSupervisorImage>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredCell {
+    matrix: BTreeMap<String, String>,
+    max_parallel: Option<u32>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct StoredUpstreamRun {
+    name: String,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    matrix: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    values: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    stood_in: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -60,6 +84,8 @@ struct StoredRun {
     git: Option<StoredGit>,
     #[serde(default)]
     needed_runs: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    upstream: BTreeMap<String, StoredUpstreamRun>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -76,9 +102,10 @@ impl StoredPlan {
             .map(|image| StoredSupervisorImage { name: image.name, architecture: image.architecture });
         let gang = StoredGang::new(&plan.gang);
         Self {
-            version: gang.version(),
+            version: if plan.cell.is_some() { 2 } else { gang.version() },
             workflow: plan.workflow.clone(),
-            job: plan.job.clone(),
+            job: plan.declared_name().to_owned(),
+            cell: plan.cell.clone().map(|Cell { matrix, max_parallel }| StoredCell { matrix, max_parallel }),
             gang,
             needs: plan.needs.clone(),
             has_dependents: plan.has_dependents,
@@ -91,9 +118,11 @@ impl StoredPlan {
     fn into_plan(self) -> Result<JobPlan, String> {
         let supervisor_image =
             self.supervisor_image.map(|image| SupervisorImage { name: image.name, architecture: image.architecture });
+        let cell = self.cell.map(|StoredCell { matrix, max_parallel }| Cell { matrix, max_parallel });
         Ok(JobPlan {
             workflow: self.workflow,
-            job: self.job,
+            job: cell.as_ref().map_or_else(|| self.job.clone(), |cell| cell.name(&self.job)),
+            cell,
             needs: self.needs,
             has_dependents: self.has_dependents,
             cache: self.cache.unwrap_or(true),
@@ -117,6 +146,14 @@ pub fn decode_plan(bytes: &[u8]) -> Result<JobPlan, Error> {
 pub(crate) fn encode_run(run: &Run) -> Vec<u8> {
     let mut plan = StoredPlan::new(&run.plan);
     plan.gang.inputs = run.inputs.clone();
+    // Release 0.1.0 would not find a cell's output by its job's name.
+    if run.inputs.keys().any(|job| job != podwright_spec::declared_name(job)) {
+        plan.version = LATEST_VERSION;
+    }
+    let mut upstream = BTreeMap::new();
+    for (job, UpstreamRun { name, matrix, values, stood_in }) in run.upstream.clone() {
+        upstream.insert(job, StoredUpstreamRun { name, matrix, values, stood_in });
+    }
     to_json(&StoredRun {
         plan,
         name: run.name.clone(),
@@ -127,6 +164,7 @@ pub(crate) fn encode_run(run: &Run) -> Vec<u8> {
         output: run.output.clone(),
         git: run.git.clone().map(|git| StoredGit { commit: git.commit, dirty: git.dirty }),
         needed_runs: run.needed_runs.clone(),
+        upstream,
     })
 }
 
@@ -142,6 +180,10 @@ pub(crate) fn decode_run(name: &str, bytes: &[u8]) -> Result<Run, Error> {
     }
     let inputs = std::mem::take(&mut stored.plan.gang.inputs);
     let plan = stored.plan.into_plan().map_err(|detail| damaged(&subject, &detail))?;
+    let mut upstream = BTreeMap::new();
+    for (job, StoredUpstreamRun { name, matrix, values, stood_in }) in stored.upstream {
+        upstream.insert(job, UpstreamRun { name, matrix, values, stood_in });
+    }
     Ok(Run {
         name: stored.name,
         id: stored.id,
@@ -152,6 +194,7 @@ pub(crate) fn decode_run(name: &str, bytes: &[u8]) -> Result<Run, Error> {
         output: stored.output,
         inputs,
         needed_runs: stored.needed_runs,
+        upstream,
         git: stored.git.map(|git| Git { commit: git.commit, dirty: git.dirty }),
     })
 }

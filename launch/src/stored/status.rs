@@ -22,6 +22,8 @@ pub(super) struct StoredStatus {
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     helper_restarts: BTreeMap<usize, StoredHelperRestart>,
     ranks: BTreeMap<usize, StoredRankResult>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    values: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -144,6 +146,7 @@ impl StoredStatus {
             disruptions: Some(status.disruptions).filter(|count| *count > 0),
             helper_restarts,
             ranks,
+            values: status.values.clone(),
         }
     }
 
@@ -175,6 +178,7 @@ impl StoredStatus {
             disruptions: self.disruptions.unwrap_or(0),
             helper_restarts,
             ranks,
+            values: self.values,
         }
     }
 }

@@ -3,23 +3,61 @@
 use std::collections::{HashMap, HashSet};
 
 use super::Scope;
-use super::reader::{Reader, word};
+use super::matrix::MatrixReader;
+use super::reader::{Fields, Reader, word};
 use super::role::{Role, RoleSettings};
+use crate::cell::Cell;
 use crate::model::{DEFAULT_STOP_GRACE_SECONDS, Framework, GangScheduling, Job, Policy, Restarts, Scheduler};
-use crate::schema;
 use crate::suggestions::suggest;
 use crate::values::{self, Fault};
 use crate::yaml::{Entry, Node, Value};
+use crate::{limits, schema};
 
 /// A rank that never starts would otherwise hold its peers' GPUs for ever. A gang scheduler holds none while it queues.
 const DEFAULT_START_TIMEOUT_SECONDS: u64 = 30 * 60;
 const DEFAULT_DISRUPTIONS: u32 = 10;
 const MOST_PROCESSES: u32 = 4096;
 
-pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
+/// The job, or each of its cells. It stops early after a fault, or once the ranks pass the workflow's limit.
+pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope, matrices: &mut MatrixReader) -> Vec<Job> {
     let faults_before = reader.faults;
     reader.check(entry.key_span, values::name(&entry.key));
     let fields = reader.fields(&entry.node, schema::JOB, "a job");
+    let max_parallel = reader.value(fields.get("maxParallel"), values::positive_count);
+    let Some(matrix_node) = fields.get("matrix") else {
+        if let Some(node) = fields.get("maxParallel") {
+            reader.fault(
+                node.span,
+                "`maxParallel` counts cells, and this job has no `matrix`",
+                "remove it, or add one",
+            );
+        }
+        return vec![read_settings(reader, entry, &fields, scope, faults_before)];
+    };
+
+    let size_of_cell = entry.node.size() - matrix_node.size();
+    let mut cells = Vec::new();
+    let mut ranks = 0;
+    for matrix in matrices.read(reader, matrix_node).unwrap_or_default() {
+        reader.matrix = matrix;
+        reader.count_size(size_of_cell, matrix_node.span);
+        let mut job = read_settings(reader, entry, &fields, scope, faults_before);
+        let cell = Cell { matrix: std::mem::take(&mut reader.matrix), max_parallel };
+        job.name = cell.name(&entry.key);
+        job.cell = Some(cell);
+        ranks += job.ranks.len();
+        cells.push(job);
+        // The other cells would repeat these.
+        reader.warnings.sort();
+        reader.warnings.dedup();
+        if reader.faults > faults_before || ranks > limits::RANKS_IN_WORKFLOW {
+            break;
+        }
+    }
+    cells
+}
+
+fn read_settings(reader: &mut Reader, entry: &Entry, fields: &Fields, scope: &Scope, faults_before: usize) -> Job {
     let gang = fields.get("gang").and_then(|node| gang(reader, node));
     let default_start_timeout = if gang.is_none() { Some(DEFAULT_START_TIMEOUT_SECONDS) } else { None };
     let policy = Policy {
@@ -46,7 +84,8 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope) -> Job {
         }
     });
     let cache = reader.value(fields.get("cache"), values::boolean).unwrap_or(true);
-    let mut job = Job { name: entry.key.clone(), needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };
+    let mut job =
+        Job { name: entry.key.clone(), cell: None, needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };
 
     let defaults = fields.get("defaults").map_or_else(RoleSettings::default, |node| {
         let fields = reader.fields(node, schema::DEFAULTS, "`defaults`");

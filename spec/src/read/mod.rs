@@ -3,6 +3,8 @@
 mod base;
 mod job;
 mod location;
+mod matrix;
+mod needs;
 mod order;
 mod python;
 mod reader;
@@ -14,6 +16,8 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 
 pub use self::location::{RunLocation, Setting};
+pub use self::matrix::MatrixKey;
+use self::matrix::MatrixReader;
 use self::order::DeclaredJob;
 use self::reader::{Reader, some_text, word};
 use crate::model::{Backend, Kubernetes, Workflow, Workspace};
@@ -25,6 +29,8 @@ use crate::{limits, schema};
 pub struct Options {
     /// Replacements for the file's params.
     pub params: Vec<(String, String)>,
+    /// Replacements for the values of a key, in every matrix that has it.
+    pub matrix: Vec<MatrixKey>,
     /// These two say what is wrong with a name, since this crate does not know the grammar of images.
     pub check_image: fn(&str) -> Result<(), String>,
     pub check_repository: fn(&str) -> Result<(), String>,
@@ -110,16 +116,20 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     let scope = Scope { options, root: &root, workspaces: &workspaces, job_names: &job_names, known_jobs };
     let mut jobs = Vec::new();
     let mut ranks = 0;
+    let mut matrices = MatrixReader::new(&options.matrix);
     for entry in entries {
-        let job = job::read(reader, entry, &scope);
-        ranks += job.ranks.len();
+        for job in job::read(reader, entry, &scope, &mut matrices) {
+            ranks += job.ranks.len();
+            jobs.push(DeclaredJob { job, span: entry.key_span });
+        }
         if ranks > limits::RANKS_IN_WORKFLOW {
             let message = format!("the workflow passes the limit of {} ranks", limits::RANKS_IN_WORKFLOW);
             reader.fault(entry.key_span, message, "split it into several workflows");
             return None;
         }
-        jobs.push(DeclaredJob { job, span: entry.key_span });
     }
+    matrices.report_unused_replacements(reader);
+    needs::name_needed_cells(reader, &mut jobs)?;
     let repository = |text: &str| match (options.check_repository)(text) {
         Ok(()) => Ok(text.to_owned()),
         Err(fault) => Err(Fault::new(fault, "name one repository, as ghcr.io/acme/project")),

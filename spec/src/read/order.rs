@@ -22,34 +22,71 @@ pub(super) fn by_needs(reader: &mut Reader, jobs: Vec<DeclaredJob>) -> Vec<Job> 
     let rounds = graph.rounds();
     let mut order: Vec<usize> = (0..jobs.len()).filter(|&job| rounds[job].is_some()).collect();
     order.sort_by_key(|&job| rounds[job]);
-    graph.check_outputs(reader, &order);
+    // A job whose matrix has a fault has no cells, and so would seem not to be needed.
+    if graph.has_every_need() {
+        graph.check_outputs(reader, &order);
+    }
     graph.report_cycle(reader, &rounds);
 
     let mut jobs: Vec<Option<Job>> = jobs.into_iter().map(|declared| Some(declared.job)).collect();
     order.into_iter().filter_map(|job| jobs[job].take()).collect()
 }
 
+fn what_is_read(variable: &Variable) -> &'static str {
+    match variable {
+        Variable::JobCells(_) => "cells",
+        Variable::JobValue { .. } => "values",
+        _ => "output",
+    }
+}
+
 /// Jobs are known by their positions in the file.
 struct JobGraph<'a> {
     jobs: &'a [DeclaredJob],
-    positions: HashMap<&'a str, usize>,
+    /// Of each job, or of each of its cells.
+    by_declared_name: HashMap<&'a str, Vec<usize>>,
     needs: Vec<Vec<usize>>,
 }
 
-/// A `${{ jobs.NAME.output }}` in one of a job's roles.
-struct OutputUse {
+/// A `${{ jobs.NAME.… }}` in one of a job's roles.
+struct OutputUse<'a> {
     job: usize,
     span: Span,
+    variable: &'a Variable,
+}
+
+/// How many cells of one swept job a job needs, directly or through others.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum NeededCells {
+    None,
+    One(usize),
+    Several,
+}
+
+impl NeededCells {
+    fn and(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::None, only) | (only, Self::None) => only,
+            _ if self == other => self,
+            _ => Self::Several,
+        }
+    }
 }
 
 impl<'a> JobGraph<'a> {
     fn new(jobs: &'a [DeclaredJob]) -> Self {
         let positions: HashMap<&str, usize> = jobs.iter().map(|declared| declared.job.name.as_str()).zip(0..).collect();
         let mut needs = Vec::new();
-        for DeclaredJob { job, .. } in jobs {
+        let mut by_declared_name: HashMap<&str, Vec<usize>> = HashMap::new();
+        for (position, DeclaredJob { job, .. }) in jobs.iter().enumerate() {
+            by_declared_name.entry(job.declared_name()).or_default().push(position);
             needs.push(job.needs.iter().filter_map(|name| positions.get(name.as_str()).copied()).collect());
         }
-        Self { jobs, positions, needs }
+        Self { jobs, by_declared_name, needs }
+    }
+
+    fn has_every_need(&self) -> bool {
+        self.jobs.iter().zip(&self.needs).all(|(declared, found)| declared.job.needs.len() == found.len())
     }
 
     /// Go through the file again and again, and take each job whose needs are taken: this is the round in which each
@@ -86,7 +123,7 @@ impl<'a> JobGraph<'a> {
         for batch in uses.chunks(u128::BITS as usize) {
             let mut own_bit = vec![0_u128; self.jobs.len()];
             for (bit, (name, _)) in batch.iter().enumerate() {
-                if let Some(&job) = self.positions.get(name) {
+                for &job in self.by_declared_name.get(name).into_iter().flatten() {
                     own_bit[job] = 1 << bit;
                 }
             }
@@ -97,25 +134,52 @@ impl<'a> JobGraph<'a> {
                 }
             }
             for (bit, (name, uses)) in batch.iter().enumerate() {
-                for OutputUse { job, span } in uses {
+                for OutputUse { job, span, variable } in uses {
                     if readable[*job] & (1 << bit) == 0 {
-                        let user = &self.jobs[*job].job.name;
-                        let message = format!("job {user:?} reads the output of {name:?}, which it does not need");
+                        let user = self.jobs[*job].job.declared_name();
+                        let what = what_is_read(variable);
+                        let message = format!("job {user:?} reads the {what} of {name:?}, which it does not need");
                         reader.fault(*span, message, format!("add `needs: [{name}]` to the job"));
                     }
                 }
+                self.check_one_cell_is_meant(reader, order, name, uses);
+            }
+        }
+    }
+
+    fn check_one_cell_is_meant(&self, reader: &mut Reader, order: &[usize], name: &str, uses: &[OutputUse]) {
+        let Some(cells) = self.by_declared_name.get(name).filter(|cells| cells.len() > 1) else { return };
+        let mut needed = vec![NeededCells::None; self.jobs.len()];
+        for &cell in cells {
+            needed[cell] = NeededCells::One(cell);
+        }
+        for &job in order {
+            for &need in &self.needs[job] {
+                needed[job] = needed[job].and(needed[need]);
+            }
+        }
+        for OutputUse { job, span, variable } in uses {
+            if needed[*job] == NeededCells::Several && !matches!(variable, Variable::JobCells(_)) {
+                let user = self.jobs[*job].job.declared_name();
+                let what = what_is_read(variable);
+                let message =
+                    format!("job {user:?} reads the {what} of {name:?}, and needs more than one of its cells");
+                let hint = format!(
+                    "`${{{{ jobs.{name}.cells }}}}` is a file that lists them; or give both jobs the same matrix"
+                );
+                reader.fault(*span, message, hint);
             }
         }
     }
 
     /// By the name of the job whose output is used.
-    fn output_uses(&self, order: &[usize]) -> BTreeMap<&'a str, Vec<OutputUse>> {
+    fn output_uses(&self, order: &[usize]) -> BTreeMap<&'a str, Vec<OutputUse<'a>>> {
         let mut uses: BTreeMap<&str, Vec<OutputUse>> = BTreeMap::new();
         for &job in order {
             for shape in &self.jobs[job].job.shapes {
                 for variable in shape.settings.templates().flat_map(|template| template.variables()) {
-                    if let Variable::JobOutput(name) = variable {
-                        uses.entry(name).or_default().push(OutputUse { job, span: shape.span });
+                    if let Some(name) = variable.job() {
+                        uses.entry(name).or_default().push(OutputUse { job, span: shape.span, variable });
                     }
                 }
             }

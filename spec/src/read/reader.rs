@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use serde_json::Value as Json;
 
+use crate::cell::Matrix;
 use crate::problem::{Problem, Span};
 use crate::schema::{self, Table};
 use crate::suggestions::{nearest, suggest};
-use crate::template::Template;
+use crate::template::{Constant, Template, Variable};
 use crate::values::{Fault, variable_name};
 use crate::yaml::{Entry, Node, Value};
 use crate::{fragment, limits};
@@ -18,6 +19,10 @@ pub(super) struct Reader {
     /// Params with no default and no replacement. To use one is a fault.
     pub unset_params: BTreeSet<String>,
     pub used_params: BTreeSet<String>,
+    /// Of the cell that is being read.
+    pub matrix: Matrix,
+    /// The text that is being read goes to a shell.
+    is_in_shell_command: bool,
     pub problems: Vec<Problem>,
     pub warnings: Vec<Problem>,
     /// Counts faults past the number that `problems` keeps.
@@ -177,7 +182,15 @@ impl Reader {
             return None;
         }
         let text = self.raw(node)?;
-        let template = Template::parse(text, |name| {
+        let template = Template::parse(text, |constant| {
+            let name = match constant {
+                Constant::Param(name) => name,
+                Constant::Matrix(key) => {
+                    let value = matrix_value(&self.matrix, key)?;
+                    count_size(&mut self.expanded_bytes, value.len())?;
+                    return Ok(value);
+                }
+            };
             let Some(value) = self.params.get(name) else {
                 let hint = hint_for_unknown_param(name, &self.params);
                 return Err(Fault::new(format!("there is no param `{name}`"), hint));
@@ -189,7 +202,19 @@ impl Reader {
             count_size(&mut self.expanded_bytes, value.len())?;
             Ok(value.as_str())
         });
-        self.check_size(node.span, template)
+        let template = self.check_size(node.span, template)?;
+        for variable in template.variables() {
+            if let Variable::JobValue { job, name } = variable
+                && self.is_in_shell_command
+            {
+                let message = "a value cannot be part of a string command, since the shell would read it as code";
+                let hint = format!(
+                    "pass it in `env`, as `VALUE: ${{{{ jobs.{job}.values.{name} }}}}`, and write \"$VALUE\" here"
+                );
+                self.fault(node.span, message, hint);
+            }
+        }
+        Some(template)
     }
 
     /// A scalar with its params filled in, parsed.
@@ -198,7 +223,8 @@ impl Reader {
         let template = self.template(node)?;
         if template.variables().next().is_some() {
             let hint = "other expressions work in a role's `command` and `env`";
-            self.fault(node.span, "only `params` expressions work here", hint);
+            let constants = if self.matrix.is_empty() { "`params`" } else { "`params` and `matrix`" };
+            self.fault(node.span, format!("only {constants} expressions work here"), hint);
             return None;
         }
         self.check(node.span, parse(&template.fill(|_| String::new())))
@@ -231,8 +257,11 @@ impl Reader {
             self.fault(node.span, "the command is empty", "name a program, or leave `command` out");
         }
         let shell: &[&str] = if node.text().is_some() { &["/bin/sh", "-c"] } else { &[] };
+        self.is_in_shell_command = !shell.is_empty();
         let words = self.items(Some(node)).iter().filter_map(|item| word(self, item));
-        shell.iter().map(|text| literal(text)).chain(words).collect()
+        let command = shell.iter().map(|text| literal(text)).chain(words).collect();
+        self.is_in_shell_command = false;
+        command
     }
 
     /// A map that goes to Kubernetes as it is.
@@ -256,6 +285,19 @@ impl Reader {
             }
             Value::List(items) => items.iter().map(|item| self.json(item, key, parent)).collect(),
             Value::Map(_) => self.json_map(node, key),
+        }
+    }
+}
+
+fn matrix_value<'a>(matrix: &'a Matrix, key: &str) -> Result<&'a str, Fault> {
+    match matrix.get(key) {
+        Some(value) => Ok(value),
+        None if matrix.is_empty() => {
+            let hint = "it works inside a job that has a `matrix`, apart from in `matrix` and `maxParallel` themselves";
+            Err(Fault::new(format!("`matrix.{key}` has no value here"), hint))
+        }
+        None => {
+            Err(Fault::new(format!("the matrix has no key `{key}`"), suggest(key, matrix.keys().map(String::as_str))))
         }
     }
 }

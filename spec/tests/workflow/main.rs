@@ -21,7 +21,7 @@ fn source(bytes: impl AsRef<[u8]>) -> Result<Source, Problems> {
 
 fn options(params: &[(&str, &str)]) -> Options {
     let params = params.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
-    Options { params, check_image: |_| Ok(()), check_repository: |_| Ok(()) }
+    Options { params, matrix: Vec::new(), check_image: |_| Ok(()), check_repository: |_| Ok(()) }
 }
 
 fn read_with(bytes: impl AsRef<[u8]>, params: &[(&str, &str)]) -> Result<Workflow, Problems> {

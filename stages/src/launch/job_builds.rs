@@ -122,6 +122,7 @@ impl JobBuilds {
         Ok(JobPlan {
             workflow: workflow.name.clone(),
             job: self.job.name.clone(),
+            cell: self.job.cell.clone(),
             needs: self.job.needs.clone(),
             has_dependents: false,
             cache: self.job.cache,

@@ -209,6 +209,9 @@ fn variable_json(variable: &Variable) -> Value {
         Variable::Port => json!("port"),
         Variable::Output => json!("output"),
         Variable::JobOutput(job) => json!({"jobOutput": job}),
+        // What these yield follows from the runs that are needed, whose identities are in the key.
+        Variable::JobCells(job) => json!({"jobCells": job}),
+        Variable::JobValue { job, name } => json!({"jobValue": [job, name]}),
     }
 }
 

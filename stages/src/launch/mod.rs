@@ -9,6 +9,8 @@ mod load;
 mod local_files;
 mod plan;
 mod render;
+mod schedule;
+mod slots;
 mod snapshot;
 
 use std::collections::HashMap;
@@ -17,15 +19,19 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey};
 use podwright_launch::{
-    Decision, JobPlan, LaunchOptions, LaunchReason, NeededRuns, RunLookup, RunRecord, RunRequest, launch_and_wait,
-    look_up, replace_other_runs,
+    Decision, JobPlan, LaunchOptions, LaunchReason, NeededRuns, RunLookup, RunRecord, RunRequest, SweepRuns,
+    launch_and_wait, look_up, replace_other_runs,
 };
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 pub use self::failure::failure_of;
 pub(crate) use self::git::{GitAnswer, ask_git, no_git};
 pub(crate) use self::job_builds::{JobBuilds, RankImage, ShapeBuild};
 pub(crate) use self::plan::{Plan, StagedPayloads, SupervisorSource};
 pub(crate) use self::render::render;
+pub use self::schedule::Schedule;
+pub(crate) use self::schedule::ScheduledJob;
+use self::slots::Ticket;
 pub(crate) use self::snapshot::Snapshot;
 use crate::explain::Explain;
 use crate::request::Launching;
@@ -34,25 +40,67 @@ use crate::request::Launching;
 pub(crate) const PLAN_KIND: &str = "plan";
 
 /// The runs that have not succeeded, by job. A stage that fails has no output to hand them over in.
-pub(crate) type FailedRuns = Mutex<HashMap<String, RunRecord>>;
+type FailedRuns = Mutex<HashMap<String, RunRecord>>;
 
-pub(crate) struct Launch {
-    pub plan: Handle<JobPlan>,
-    pub needs: Vec<Handle<RunRecord>>,
-    pub launching: Arc<Launching>,
-    pub options: LaunchOptions,
-    pub git: GitAnswer,
-    pub failed_runs: Arc<FailedRuns>,
+pub(crate) enum PlanSource {
+    Stage(Handle<JobPlan>),
+    Stored(Arc<JobPlan>),
 }
 
-pub(crate) struct Facts {
+enum Need {
+    Stage(Handle<RunRecord>),
+    /// The name of a job or cell among [`Launching::stand_ins`].
+    StandIn(String),
+}
+
+struct Launch {
+    plan: PlanSource,
+    needs: Vec<Need>,
+    launching: Arc<Launching>,
+    options: LaunchOptions,
+    git: GitAnswer,
+    failed_runs: Arc<FailedRuns>,
+    /// For a cell.
+    sweep_runs: Option<Arc<SweepRuns>>,
+    /// For a cell under `maxParallel`.
+    ticket: Option<Ticket>,
+    room: Arc<Semaphore>,
+}
+
+struct Facts {
     plan: Arc<JobPlan>,
     needed: NeededRuns,
     /// What `lookup` found at the backend.
     found: Option<RunLookup>,
+    place_in_room: Option<OwnedSemaphorePermit>,
 }
 
 impl Launch {
+    fn needed_runs(&self) -> Result<NeededRuns, Failure> {
+        let mut needed = NeededRuns::default();
+        for need in &self.needs {
+            if let Need::StandIn(job) = need {
+                needed.add_stand_in(job, &self.launching.stand_ins[job]);
+            }
+        }
+        for need in &self.needs {
+            if let Need::Stage(handle) = need {
+                needed.add(&*handle.get()?);
+            }
+        }
+        Ok(needed)
+    }
+
+    async fn look_up(&self, request: &RunRequest) -> Result<RunLookup, Failure> {
+        let backend = &*self.launching.backend;
+        let Some(sweep_runs) = &self.sweep_runs else { return look_up(backend, request).await.explained() };
+        let listing = sweep_runs.listing(backend, &request.plan).await.explained()?;
+        if let Some(ticket) = &self.ticket {
+            ticket.count_live_cells(&listing.live_cells);
+        }
+        listing.look_up(backend, request).await.explained()
+    }
+
     fn request(&self, key: StageKey, facts: &Facts) -> RunRequest {
         let job = &facts.plan.job;
         let resumed = self.launching.resume.as_ref().filter(|record| record.run.plan.job == *job);
@@ -78,17 +126,17 @@ impl Stage for Launch {
     const WAITS: bool = true;
 
     async fn observe(&self, key: &mut Key) -> Result<Facts, Failure> {
-        let plan = self.plan.get()?;
-        let mut needed = NeededRuns::default();
-        for need in &self.needs {
-            needed.add(&need.get()?.run);
-        }
+        let plan = match &self.plan {
+            PlanSource::Stage(handle) => handle.get()?,
+            PlanSource::Stored(plan) => Arc::clone(plan),
+        };
+        let needed = self.needed_runs()?;
         key::add_to_key(&plan, &needed, key);
-        Ok(Facts { plan, needed, found: None })
+        Ok(Facts { plan, needed, found: None, place_in_room: None })
     }
 
     async fn lookup(&self, key: StageKey, facts: &mut Facts, _: Option<()>) -> Result<Lookup<RunRecord>, Failure> {
-        let found = look_up(&*self.launching.backend, &self.request(key, facts)).await.explained()?;
+        let found = self.look_up(&self.request(key, facts)).await?;
         let lookup = match &found.decision {
             Decision::Reuse(record) => Lookup::Hit(record.clone()),
             Decision::Attach(_) => Lookup::MissBecause("it is already running".to_owned()),
@@ -102,6 +150,24 @@ impl Stage for Launch {
         let request = self.request(key, &facts);
         let found = facts.found.ok_or_else(not_looked_up)?;
         replace_other_runs(&self.launching.backend, &request, &found, &self.options.observer).await.explained()
+    }
+
+    async fn wait_for_turn(&self, key: StageKey, facts: &mut Facts) -> Result<(), Failure> {
+        let found = facts.found.as_ref().ok_or_else(not_looked_up)?;
+        if let Some(ticket) = &self.ticket {
+            if matches!(found.decision, Decision::Attach(_)) {
+                ticket.take_slot_now();
+            } else if !ticket.has_slot() {
+                // A run that is to be replaced must not hold its nodes while its successor waits.
+                let request = self.request(key, facts);
+                replace_other_runs(&self.launching.backend, &request, found, &self.options.observer)
+                    .await
+                    .explained()?;
+                ticket.wait_for_slot().await;
+            }
+        }
+        facts.place_in_room = Arc::clone(&self.room).acquire_owned().await.ok();
+        Ok(())
     }
 
     async fn run(&self, key: StageKey, facts: Facts) -> Result<Produced<RunRecord, ()>, Failure> {

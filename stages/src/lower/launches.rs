@@ -1,6 +1,6 @@
 //! Adds two stages for each job: one that makes its plan, and one that launches the plan.
 
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, Outcome, Report, StageIndex};
@@ -11,16 +11,14 @@ use super::images::ImageStages;
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::launch::{
-    FailedRuns, JobBuilds, Launch, PLAN_KIND, Plan, ShapeBuild, Snapshot, StagedPayloads, SupervisorSource, ask_git,
-    no_git,
+    JobBuilds, PLAN_KIND, Plan, PlanSource, Schedule, ScheduledJob, ShapeBuild, Snapshot, StagedPayloads,
+    SupervisorSource, ask_git, no_git,
 };
 use crate::request::{Launching, Request};
 
 /// Until this is dropped, `gc` leaves alone the files and the finished runs that jobs to come will need.
 pub(super) struct LaunchStages {
-    /// By job.
-    runs: HashMap<String, Handle<RunRecord>>,
-    failed_runs: Arc<FailedRuns>,
+    schedule: Schedule,
     staged: Arc<StagedPayloads>,
     _workflow_hold: Option<GcGuard>,
 }
@@ -48,8 +46,15 @@ impl LaunchStages {
             // A launch on a cluster works without a state folder.
             hold = if capabilities.is_cluster { held.ok() } else { Some(held.explained()?) };
         }
-        let mut stages =
-            Self { runs: HashMap::new(), failed_runs: Arc::default(), staged: Arc::default(), _workflow_hold: hold };
+        let variables = CallerVariables::new(&request.environment);
+        let options = LaunchOptions {
+            observer: Arc::clone(&request.reporter) as _,
+            detach: false,
+            interrupt: request.cancel.clone(),
+            variables: variables.clone(),
+        };
+        let schedule = Schedule::with_git_answer(Arc::clone(launching), options, git);
+        let mut stages = Self { schedule, staged: Arc::default(), _workflow_hold: hold };
 
         let mut supervisor_source = None;
         if launching.detach && capabilities.needs_supervisor_image {
@@ -58,7 +63,6 @@ impl LaunchStages {
                 None => SupervisorSource::OwnProgram(images.own_program(graph)?),
             });
         }
-        let variables = CallerVariables::new(&request.environment);
         for builds in jobs {
             let job = &builds.job;
             warn_of_unset_variables(request, job, &variables);
@@ -79,33 +83,15 @@ impl LaunchStages {
             };
             let plan = graph.add(format!("launch:{} (plan)", job.name), built, plan);
 
-            let needs: Vec<Handle<RunRecord>> =
-                job.needs.iter().filter_map(|need| stages.runs.get(need).cloned()).collect();
-            let after: Vec<_> = needs.iter().map(Handle::index).chain([plan.index()]).collect();
-            let launch = Launch {
-                plan,
-                needs,
-                launching: Arc::clone(launching),
-                options: LaunchOptions {
-                    observer: Arc::clone(&request.reporter) as _,
-                    detach,
-                    interrupt: request.cancel.clone(),
-                    variables: variables.clone(),
-                },
-                git: git.clone(),
-                failed_runs: Arc::clone(&stages.failed_runs),
-            };
-            stages.runs.insert(job.name.clone(), graph.add(format!("launch:{}", job.name), after, launch));
+            let scheduled = ScheduledJob { name: &job.name, needs: &job.needs, cell: job.cell.as_ref(), detach };
+            stages.schedule.add(graph, &scheduled, PlanSource::Stage(plan))?;
         }
         Ok(stages)
     }
 
     /// The job's run as it was last seen, if it has one.
     pub(super) fn record(&self, job: &str) -> Option<RunRecord> {
-        match self.runs.get(job)?.get() {
-            Ok(record) => Some(RunRecord::clone(&record)),
-            Err(_) => self.failed_runs.lock().get(job).cloned(),
-        }
+        self.schedule.record(job)
     }
 }
 

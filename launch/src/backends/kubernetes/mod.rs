@@ -72,7 +72,7 @@ impl Backend for KubernetesBackend {
             selector += &format!(",podwright.io/workflow={workflow}");
         }
         if let Some(job) = filter.job {
-            selector += &format!(",podwright.io/job={job}");
+            selector += &objects::job_selector(job);
         }
         self.cluster.list_all(ListParams::default().labels(&selector), |map: ConfigMap| record::read(&map).ok()).await
     }

@@ -1,13 +1,17 @@
 //! The names and labels that all of a run's objects share.
 
+use podwright_spec::declared_name;
 use serde_json::{Value, json};
 
+use crate::names::cell_id;
 use crate::record::Run;
 
 pub(super) const CONFIG_MAP_LIMIT: usize = 1 << 20;
 pub(super) const MAIN_CONTAINER: &str = "main";
 /// Only a helper that has restarted alone has this.
 pub(super) const RESTART_LABEL: &str = "podwright.io/restart";
+/// Only a cell's objects have this.
+pub(super) const CELL_LABEL: &str = "podwright.io/cell";
 /// On a pod with a long log: the time of its first line. Nothing else shows that the log has been rotated since.
 pub(super) const LOG_START: &str = "podwright.io/log-start";
 /// Stands for the pod's own address until the text is escaped. No user's text holds a NUL.
@@ -20,13 +24,24 @@ pub(super) const KEYS: &str = "ssh";
 pub(super) const GROUP: &str = "gang";
 
 pub(super) fn labels(run: &Run) -> Value {
-    json!({
+    let mut labels = json!({
         "app.kubernetes.io/managed-by": "podwright",
         "podwright.io/workflow": run.plan.workflow,
-        "podwright.io/job": run.plan.job,
+        "podwright.io/job": run.plan.declared_name(),
         "podwright.io/run": run.name,
         "podwright.io/id": run.id,
-    })
+    });
+    if run.plan.cell.is_some() {
+        labels[CELL_LABEL] = json!(cell_id(&run.plan.job));
+    }
+    labels
+}
+
+/// To append to a label selector, so that it matches the objects of a job or a cell.
+pub(super) fn job_selector(name: &str) -> String {
+    let job = declared_name(name);
+    let cell = if job == name { String::new() } else { format!(",{CELL_LABEL}={}", cell_id(name)) };
+    format!(",podwright.io/job={job}{cell}")
 }
 
 /// Matches the pods of one attempt.

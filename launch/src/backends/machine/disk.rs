@@ -97,7 +97,7 @@ pub(super) fn create_atomically<T>(
 /// Makes a folder of files that any user can read, since a container may run as anyone.
 pub(crate) fn write_public_folder(
     folder: &Path,
-    files: impl IntoIterator<Item = (&'static str, String)>,
+    files: impl IntoIterator<Item = (impl AsRef<Path>, String)>,
 ) -> Result<(), Error> {
     fs::create_dir(folder).map_err(Error::io("create", folder))?;
     set_mode(folder, 0o755)?;

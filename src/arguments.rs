@@ -66,7 +66,7 @@ pub(crate) struct Common {
 pub(crate) enum Command {
     /// Build, patch, push and launch; follow the logs, and exit with the result
     #[command(
-        after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run --backend kubernetes --locked --detach"
+        after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run train -- --epochs 3\n  podwright run --backend kubernetes --locked --detach"
     )]
     Run(RunFlags),
     /// Build the images, and push them if there is a registry
@@ -175,6 +175,9 @@ pub(crate) struct RunFlags {
     /// Return once the last jobs are launched
     #[arg(long)]
     pub detach: bool,
+    /// Words to append to the named jobs' commands
+    #[arg(last = true, value_name = "ARG")]
+    pub arguments: Vec<String>,
 }
 
 #[derive(Args)]
@@ -199,6 +202,12 @@ pub(crate) struct LogFlags {
     /// This attempt, counted from 1 [default: the latest]
     #[arg(long)]
     pub attempt: Option<u32>,
+    /// Only each rank's last N lines
+    #[arg(long, value_name = "N")]
+    pub tail: Option<usize>,
+    /// Begin each line with the time at which it was written, in UTC
+    #[arg(long)]
+    pub timestamps: bool,
 }
 
 #[derive(Args)]

@@ -131,9 +131,9 @@ pub trait Backend: Send + Sync {
     /// The end of a rank's log, if it can be read quickly.
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8>;
 
-    /// A copy of the log of a rank that is gone.
-    async fn saved_log(&self, _run: &Run, _id: RankId) -> Option<Vec<u8>> {
-        None
+    /// Reads a copy of the log of a rank that is gone. False if there is none.
+    async fn read_saved_log(&self, _run: &Run, _id: RankId, _lines: &mut LineBuffer) -> bool {
+        false
     }
 }
 

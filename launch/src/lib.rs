@@ -39,7 +39,7 @@ pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, repl
 pub use logs::{LogFilter, print_logs};
 pub use lookup::{Decision, LaunchReason, RunLookup, SweepListing, SweepRuns, look_up};
 pub use needed::{NeededRuns, UpstreamRun};
-pub use observer::Observer;
+pub use observer::{LogView, Observer};
 pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
 pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, Values, now};

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::backend::Backend;
 use crate::error::Error;
-use crate::observer::{LineBuffer, Observer};
+use crate::observer::{LineBuffer, LogView, Observer};
 use crate::rank::{RankId, RankState, RankStatus};
 use crate::record::{Run, RunRecord};
 
@@ -18,6 +18,7 @@ pub struct LogFilter {
     pub roles: Vec<String>,
     /// Without one: the attempt under way, and when following, any later ones.
     pub attempt: Option<u32>,
+    pub view: LogView,
 }
 
 impl LogFilter {
@@ -27,18 +28,54 @@ impl LogFilter {
     }
 }
 
-async fn read_log(
+#[derive(Clone)]
+struct LogPrinter {
     backend: Arc<dyn Backend>,
-    run: Arc<Run>,
-    id: RankId,
-    ended: CancellationToken,
     observer: Arc<dyn Observer>,
-) {
-    let mut lines = LineBuffer::new(Arc::clone(&observer), Arc::clone(&run), id.rank);
-    let result = backend.read_log(&run, id, &ended, &mut lines).await;
-    lines.end_line().await;
-    if let Err(error) = result {
-        lines.warn(&format!("may be incomplete: {error}"));
+    run: Arc<Run>,
+    view: LogView,
+}
+
+impl LogPrinter {
+    fn lines(&self, rank: usize) -> LineBuffer {
+        LineBuffer::new(Arc::clone(&self.observer), Arc::clone(&self.run), rank).with_view(self.view)
+    }
+
+    async fn follow(self, id: RankId, ended: CancellationToken) {
+        let mut lines = self.lines(id.rank);
+        let result = self.backend.read_log(&self.run, id, &ended, &mut lines).await;
+        lines.finish().await;
+        if let Err(error) = result {
+            lines.warn(&format!("may be incomplete: {error}"));
+        }
+    }
+
+    /// For a rank that is gone. False if nothing was saved.
+    async fn print_saved(&self, id: RankId) -> bool {
+        let mut lines = self.lines(id.rank);
+        let is_saved = self.backend.read_saved_log(&self.run, id, &mut lines).await;
+        lines.finish().await;
+        is_saved
+    }
+
+    /// A helper has a log for each of its restarts. False if the rank has none.
+    async fn print_attempt(&self, first: RankId, started: &BTreeSet<RankId>) -> bool {
+        // Cancelled from the start, so that no log is followed.
+        let ended = CancellationToken::new();
+        ended.cancel();
+        let mut has_any = false;
+        for restart in 0..=self.run.gang().ranks[first.rank].restarts {
+            let id = RankId { restart, ..first };
+            if started.contains(&id) {
+                self.clone().follow(id, ended.clone()).await;
+                has_any = true;
+            } else if self.print_saved(id).await {
+                has_any = true;
+            } else if started.range(id..=RankId { restart: u32::MAX, ..id }).next().is_none() {
+                break;
+            }
+        }
+        has_any
     }
 }
 
@@ -53,23 +90,14 @@ pub async fn print_logs(
     let RunRecord { run, status } = handle.record().clone();
     let attempt = filter.attempt.unwrap_or(status.attempt);
     let started: BTreeSet<RankId> = handle.ranks().iter().filter(|rank| rank.has_log()).map(|rank| rank.id).collect();
-    // Cancelled from the start, so that no log is followed.
-    let ended = CancellationToken::new();
-    ended.cancel();
+    let printer = LogPrinter {
+        backend: Arc::clone(backend),
+        observer: Arc::clone(observer),
+        run: Arc::clone(&run),
+        view: filter.view,
+    };
     for rank in (0..run.gang().ranks.len()).filter(|rank| filter.includes(&run, *rank)) {
-        // A helper has a log for each of its restarts.
-        let first = RankId::new(attempt, rank);
-        let instances: Vec<RankId> = started.range(first..=RankId { restart: u32::MAX, ..first }).copied().collect();
-        for &id in &instances {
-            read_log(Arc::clone(backend), Arc::clone(&run), id, ended.clone(), Arc::clone(observer)).await;
-        }
-        if !instances.is_empty() {
-            continue;
-        }
-        if let Some(saved) = backend.saved_log(&run, first).await {
-            let mut lines = LineBuffer::new(Arc::clone(observer), Arc::clone(&run), rank);
-            lines.push(&saved).await;
-            lines.end_line().await;
+        if printer.print_attempt(RankId::new(attempt, rank), &started).await {
             continue;
         }
         let label = run.gang().label(rank);
@@ -77,7 +105,9 @@ pub async fn print_logs(
         match cause.filter(|cause| !cause.last_lines.is_empty()) {
             Some(cause) => {
                 observer.warn(format!("the log of {label} in attempt {attempt} is gone, apart from these lines"));
-                observer.output(&run, rank, format!("{}\n", cause.last_lines.join("\n")).into_bytes()).await;
+                let mut lines = printer.lines(rank);
+                lines.push(cause.last_lines.join("\n").as_bytes()).await;
+                lines.finish().await;
             }
             None => {
                 observer.warn(format!("{label} has no log of attempt {attempt}: it has not started, or was deleted"))
@@ -117,19 +147,21 @@ impl LogFollowers {
     }
 
     pub(crate) fn update(&mut self, record: &RunRecord, ranks: &[RankStatus]) {
+        let printer = LogPrinter {
+            backend: Arc::clone(&self.backend),
+            observer: Arc::clone(&self.observer),
+            run: Arc::clone(&record.run),
+            view: self.filter.view,
+        };
+        // A rank that starts later is shown from its start.
+        self.filter.view.tail = None;
         for rank in ranks {
             if !rank.has_log() || !self.follows(&record.run, rank.id) {
                 continue;
             }
             let ended = self.ended.entry(rank.id).or_insert_with(|| {
                 let ended = CancellationToken::new();
-                self.readers.spawn(read_log(
-                    Arc::clone(&self.backend),
-                    Arc::clone(&record.run),
-                    rank.id,
-                    ended.clone(),
-                    Arc::clone(&self.observer),
-                ));
+                self.readers.spawn(printer.clone().follow(rank.id, ended.clone()));
                 ended
             });
             if rank.exit_code.is_some() || (!rank.alive && rank.state != RankState::Running) {

@@ -127,6 +127,13 @@ impl Image {
         Platform::of_config(&self.parsed_config).unwrap_or_else(|| Platform::parse("linux/amd64"))
     }
 
+    /// Its entrypoint, then its arguments.
+    pub fn command(&self) -> Vec<String> {
+        let words =
+            ["Entrypoint", "Cmd"].into_iter().filter_map(|field| self.parsed_config["config"][field].as_array());
+        words.flatten().filter_map(Value::as_str).map(str::to_owned).collect()
+    }
+
     pub fn variable(&self, name: &str) -> Option<&str> {
         let variables = self.parsed_config["config"]["Env"].as_array()?;
         variables.iter().rev().find_map(|pair| pair.as_str()?.strip_prefix(name)?.strip_prefix('='))

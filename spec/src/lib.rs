@@ -2,6 +2,7 @@
 //!
 //! This crate serves the `podwright` program. Its items are not a stable interface.
 
+mod arguments;
 mod backend_check;
 mod base;
 mod cell;
@@ -13,12 +14,14 @@ mod model;
 mod problem;
 mod read;
 mod schema;
+mod script;
 mod select;
 mod suggestions;
 mod template;
 mod values;
 mod yaml;
 
+pub use arguments::NoPlace;
 pub use backend_check::BackendNeeds;
 pub use base::{Base, Dockerfile, Steps};
 pub use cell::{Cell, Matrix, declared_name, names_job};

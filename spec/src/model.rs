@@ -212,6 +212,8 @@ pub struct Rank {
 pub struct Shape {
     pub image: Image,
     pub settings: Settings,
+    /// Words to append to the image's own command, which is known only once the image is.
+    pub image_arguments: Vec<String>,
     pub(crate) span: Span,
 }
 

@@ -1,7 +1,7 @@
 //! Prints the logs of runs.
 
 use podwright_engine::Failure;
-use podwright_launch::{LogFilter, RunRecord, SuperviseOptions, print_logs, supervise};
+use podwright_launch::{LogFilter, LogView, RunRecord, SuperviseOptions, print_logs, supervise};
 use podwright_spec::suggest;
 use podwright_stages::Explain;
 
@@ -17,11 +17,14 @@ pub(super) async fn logs(invocation: &Invocation, flags: LogFlags, summary: &mut
     let (backend, record) = find(invocation, &flags.name.run).await?;
     check_filter(&record, &flags)?;
     summary.describe_run(&record, &*backend);
-    let filter = LogFilter { ranks: flags.rank, roles: flags.role, attempt: flags.attempt };
+    let view = LogView { tail: flags.tail, timestamps: flags.timestamps, with_archive: true };
+    let filter = LogFilter { ranks: flags.rank, roles: flags.role, attempt: flags.attempt, view };
+    // The ranks of an attempt that is over may be gone, and then only their saved logs are left.
+    let is_over = record.status.is_finished() || flags.attempt.is_some_and(|attempt| attempt < record.status.attempt);
     let options = SuperviseOptions { read_only: true, logs: Some(filter.clone()), ..supervise_options(invocation) };
     invocation.terminal.close();
     let read = async {
-        if flags.follow {
+        if flags.follow && !is_over {
             supervise(&backend, record, &options).await.map(|record| summary.describe_run(&record, &*backend))
         } else {
             print_logs(&backend, record, &filter, &options.observer).await

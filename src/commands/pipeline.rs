@@ -17,7 +17,15 @@ use crate::summary::{JobSummary, RenderedObjects, Summary};
 use crate::terminal::{draw_graph, stage_table};
 
 fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<Request, Fatal> {
-    let workflow = invocation.workflow()?;
+    request_for(invocation, invocation.workflow()?, flags, summary)
+}
+
+fn request_for(
+    invocation: &Invocation,
+    workflow: Workflow,
+    flags: BuildFlags,
+    summary: &mut Summary,
+) -> Result<Request, Fatal> {
     summary.workflow = Some(workflow.name.clone());
     Ok(Request {
         jobs: workflow.select(&flags.jobs)?.into_iter().cloned().collect(),
@@ -37,9 +45,11 @@ fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) ->
     })
 }
 
-async fn launch_request(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<Request, Fatal> {
+async fn launch_request(invocation: &Invocation, mut flags: RunFlags, summary: &mut Summary) -> Result<Request, Fatal> {
+    let mut workflow = invocation.workflow()?;
+    workflow.append_arguments(&mut flags.build.jobs, &flags.arguments)?;
     let named: HashSet<String> = flags.build.jobs.iter().cloned().collect();
-    let request = request(invocation, flags.build, summary)?;
+    let request = request_for(invocation, workflow, flags.build, summary)?;
     let workflow = &request.workflow;
     let kind = invocation.backend_kind(workflow)?;
     workflow.check_for(capabilities(kind).needs(), &request.jobs)?;

@@ -3,12 +3,15 @@
 #[path = "../harness/mod.rs"]
 mod harness;
 
+mod arguments;
 mod gc;
 mod images;
 mod local_failures;
 mod local_runs;
+mod logs;
 mod objects;
 mod one_live_run;
+mod pass_env;
 mod plans;
 mod restart_policy;
 mod stopping;

@@ -246,7 +246,7 @@ impl Role {
             }
         }
         let image = Image { base: draft.image.unwrap_or_default(), platform: draft.platform, workspaces };
-        Some(Shape { image, settings, span })
+        Some(Shape { image, settings, image_arguments: Vec::new(), span })
     }
 }
 

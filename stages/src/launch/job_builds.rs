@@ -105,9 +105,11 @@ impl JobBuilds {
         }
         let mut sources = Vec::new();
         for (shape, build) in self.job.shapes.iter().zip(&self.shapes) {
+            let mut image_command = Vec::new();
             let payload = match build {
                 ShapeBuild::Image(image) => {
                     let patched = image.patched.get()?;
+                    image_command = patched.image.command();
                     sources.push(sources_digest(&patched.base().image.digest().to_string(), patched.builds()));
                     Payload::Image { name: image.name(context)?, architecture: image.architecture()? }
                 }
@@ -117,7 +119,10 @@ impl JobBuilds {
                     Payload::Files(LocalFiles::new(&builds).describe())
                 }
             };
-            gang.shapes.push(Shape { settings: shape.settings.clone(), payload });
+            let settings = shape
+                .settings_on(&image_command)
+                .map_err(|fault| Failure::misuse(format!("job {}: {}", self.job.name, fault.message), fault.hint))?;
+            gang.shapes.push(Shape { settings, payload });
         }
         Ok(JobPlan {
             workflow: workflow.name.clone(),

@@ -169,7 +169,7 @@ impl Backend for KubernetesBackend {
         logs::tail(&self.cluster, &self.log_copies, run, id).await
     }
 
-    async fn saved_log(&self, run: &Run, id: RankId) -> Option<Vec<u8>> {
-        logs::load_saved(&self.cluster, run, id).await
+    async fn read_saved_log(&self, run: &Run, id: RankId, lines: &mut LineBuffer) -> bool {
+        logs::read_saved(&self.cluster, run, id, lines).await
     }
 }

@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 use podwright_spec::DEFAULT_STOP_GRACE_SECONDS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
+use super::log_times::TimesWriter;
 use super::processes::{kill_own_children, terminate};
 use super::rank_folder::{Exit, RankFolder, Task, poll_interval};
 use super::spawner::{ProcessSpawner, SupervisorLock};
@@ -48,8 +49,9 @@ pub(crate) fn run_keeper(state: &StateFolder, program: &Path, rank_folder: &Path
         task: folder.task()?,
         folder,
     };
+    let times = TimesWriter::create(&keeper.folder.log_path()).ok();
     let exit = match keeper.start() {
-        Ok(child) => keeper.wait(child).map_err(Error::io("watch", rank_folder))?,
+        Ok(child) => keeper.wait(child, times).map_err(Error::io("watch", rank_folder))?,
         Err(detail) => Exit::without_code(Fault::CannotStart, detail),
     };
     // Before the exit is known, so that a restart never finds the launch's variables gone.
@@ -85,9 +87,9 @@ impl Keeper {
         command.stdin(Stdio::null()).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()
     }
 
-    fn wait(&self, child: Child) -> io::Result<Exit> {
+    fn wait(&self, child: Child, times: Option<TimesWriter>) -> io::Result<Exit> {
         let group = Pid::from_child(&child);
-        let status = self.wait_or_stop(child, group)?;
+        let status = self.wait_or_stop(child, group, times)?;
         let at = now();
         _ = kill_process_group(group, Signal::KILL);
         let mut exit = Exit { code: status.code(), at, fault: None, detail: String::new() };
@@ -107,17 +109,21 @@ impl Keeper {
         Ok(exit)
     }
 
-    /// Returns as soon as the rank ends. Only a request to stop is polled for.
-    fn wait_or_stop(&self, mut child: Child, group: Pid) -> io::Result<ExitStatus> {
+    /// Returns as soon as the rank ends. Only a request to stop, and the log's size, are polled for.
+    fn wait_or_stop(&self, mut child: Child, group: Pid, mut times: Option<TimesWriter>) -> io::Result<ExitStatus> {
         let first_process = child.id();
         let interval = poll_interval(self.task.gang_size);
         let (sender, ended) = mpsc::channel();
         std::thread::Builder::new().spawn(move || sender.send(child.wait()))?;
         let mut stopping: Option<Stopping> = None;
         let mut supervisor_checked_at = Instant::now();
+        let log = File::open(self.folder.log_path()).ok();
         let status = loop {
             if let Ok(status) = ended.recv_timeout(interval) {
                 break status;
+            }
+            if let (Some(times), Some(log)) = (&mut times, &log) {
+                times.note(log);
             }
             if stopping.is_none() && self.folder.is_asked_to_stop() {
                 stopping = Some(self.begin_to_stop(first_process, group));

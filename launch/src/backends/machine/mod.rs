@@ -6,6 +6,8 @@ mod exec;
 mod gpus;
 mod handle;
 mod keeper;
+mod log_reader;
+mod log_times;
 mod processes;
 mod rank_files;
 mod rank_folder;
@@ -187,26 +189,8 @@ impl Backend for MachineBackend {
         lines: &mut LineBuffer,
     ) -> Result<(), Error> {
         let path = RankFolder(self.state.rank_folder(run, id)).log_path();
-        let mut file = File::open(&path).map_err(Error::io("read", &path))?;
-        let mut buffer = vec![0; 1 << 16];
-        let mut position = 0;
-        // Fixed once the rank has ended or the caller has seen enough, so that a flood cannot keep this going.
-        let mut end = None;
-        while end.is_none_or(|end| position < end) {
-            if end.is_none() && ended.is_cancelled() {
-                end = Some(file.metadata().map_err(Error::io("read", &path))?.len());
-            }
-            let count = file.read(&mut buffer).map_err(Error::io("read", &path))?;
-            position += count as u64;
-            if count > 0 {
-                lines.push(&buffer[..count]).await;
-            } else if end.is_some() {
-                break;
-            } else {
-                ended.run_until_cancelled(tokio::time::sleep(poll_interval(run.gang().ranks.len()))).await;
-            }
-        }
-        Ok(())
+        let interval = poll_interval(run.gang().ranks.len());
+        log_reader::read(&path, interval, ended, lines).await.map_err(Error::io("read", &path))
     }
 
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {

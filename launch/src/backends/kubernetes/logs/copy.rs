@@ -1,4 +1,6 @@
 //! Copies in memory of the ends of logs, since a log goes with its pod or its node.
+//!
+//! Each line of a copy begins with its time, as the node gives it, or with `NOTE`.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -8,10 +10,13 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
+use super::cursor::Piece;
 use super::excerpt::to_millis;
 use crate::rank::{Millis, RankId};
 use crate::record::Run;
 
+/// Begins a line that says where a copy has a gap. The rest completes "the log ...".
+pub(super) const NOTE: &str = "podwright: the log ";
 pub(super) const ENDS_EARLY: &str = "may end early: it could not be read to its end";
 const BYTES_FOR_A_GANG: usize = 64 << 20;
 const MOST_BYTES_FOR_A_RANK: usize = 16 << 20;
@@ -56,7 +61,18 @@ struct Contents {
     bytes_read: usize,
     first_line: Option<Timestamp>,
     last_line: Option<Timestamp>,
-    gaps: Vec<String>,
+    has_gap: bool,
+}
+
+impl Contents {
+    fn is_mid_line(&self) -> bool {
+        self.text.back().is_some_and(|byte| *byte != b'\n')
+    }
+
+    fn add(&mut self, bytes: &[u8]) {
+        self.text.extend(bytes);
+        self.bytes_read += bytes.len();
+    }
 }
 
 /// A log, or its end.
@@ -64,8 +80,6 @@ struct Contents {
 pub(super) struct Transcript {
     pub text: Vec<u8>,
     pub lacks_start: bool,
-    /// Each completes "the log ...".
-    pub gaps: Vec<String>,
 }
 
 impl LogCopy {
@@ -74,27 +88,31 @@ impl LogCopy {
         !self.has_reader.swap(true, Ordering::Relaxed)
     }
 
-    pub(super) fn push(&self, text: &[u8], first_line: Timestamp, last_line: Timestamp) {
+    pub(super) fn push(&self, pieces: &[Piece], first_line: Timestamp, last_line: Timestamp) {
         let mut contents = self.contents.lock();
-        contents.text.extend(text);
+        for piece in pieces {
+            if !contents.is_mid_line() {
+                contents.add(format!("{:.9} ", piece.time).as_bytes());
+            }
+            contents.add(piece.text);
+        }
         let excess = contents.text.len().saturating_sub(self.limit);
         contents.text.drain(..excess);
-        contents.bytes_read += text.len();
         contents.first_line.get_or_insert(first_line);
         contents.last_line = Some(last_line);
     }
 
     pub(super) fn note_gap(&self, message: &str) {
-        const GAPS_KEPT: usize = 10;
-        let gaps = &mut self.contents.lock().gaps;
-        gaps.push(message.to_owned());
-        gaps.drain(..gaps.len().saturating_sub(GAPS_KEPT));
+        let mut contents = self.contents.lock();
+        let line_end = if contents.is_mid_line() { "\n" } else { "" };
+        contents.add(format!("{line_end}{NOTE}{message}\n").as_bytes());
+        contents.has_gap = true;
     }
 
     /// The time of its first line, once the log is long enough that it may be rotated.
     pub(super) fn start_of_long_log(&self) -> Option<Timestamp> {
         let contents = self.contents.lock();
-        contents.first_line.filter(|_| contents.bytes_read >= LONG_LOG_BYTES || !contents.gaps.is_empty())
+        contents.first_line.filter(|_| contents.bytes_read >= LONG_LOG_BYTES || contents.has_gap)
     }
 
     pub(super) fn last_write(&self) -> Option<Millis> {
@@ -104,6 +122,6 @@ impl LogCopy {
     pub(super) fn transcript(&self) -> Transcript {
         let contents = self.contents.lock();
         let text = Vec::from(contents.text.clone());
-        Transcript { lacks_start: contents.bytes_read > text.len(), text, gaps: contents.gaps.clone() }
+        Transcript { lacks_start: contents.bytes_read > text.len(), text }
     }
 }

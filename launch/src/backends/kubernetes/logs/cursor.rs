@@ -20,6 +20,14 @@ pub(super) struct Cursor {
     position: Position,
     /// The time of this stream's first line.
     stream_start: Option<Timestamp>,
+    /// Lines before this have been passed on, or are not wanted.
+    floor: Option<Timestamp>,
+}
+
+/// A line or a part of one, without its stamp.
+pub(super) struct Piece<'a> {
+    pub time: Timestamp,
+    pub text: &'a [u8],
 }
 
 /// Where in a line the stream is.
@@ -39,7 +47,13 @@ impl Cursor {
         self.stamp.clear();
         self.position = Position::Stamp;
         self.stream_start = None;
+        self.floor = self.floor.max(self.window_start());
         self.window_start()
+    }
+
+    /// For a stream that left out the log's start on purpose: later streams leave it out too.
+    pub(super) fn skip_all_before_this_stream(&mut self) {
+        self.floor = self.stream_start;
     }
 
     pub(super) fn stream_start(&self) -> Option<Timestamp> {
@@ -56,8 +70,8 @@ impl Cursor {
     }
 
     /// The new text among these bytes of the stream.
-    pub(super) fn feed(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut fresh = Vec::with_capacity(bytes.len());
+    pub(super) fn feed<'a>(&mut self, bytes: &'a [u8]) -> Vec<Piece<'a>> {
+        let mut fresh = Vec::new();
         for mut piece in bytes.split_inclusive(|byte| *byte == b'\n') {
             if self.position == Position::Stamp {
                 let end = piece.iter().position(|byte| matches!(byte, b' ' | b'\n'));
@@ -73,11 +87,15 @@ impl Cursor {
             if let Position::Line(time) = self.position {
                 self.stream_start.get_or_insert(time);
                 let mut repeated = 0;
-                if let Some(left) = self.repeats.get_mut(&time) {
+                if Some(time) < self.floor {
+                    repeated = piece.len();
+                } else if let Some(left) = self.repeats.get_mut(&time) {
                     repeated = piece.len().min(*left);
                     *left -= repeated;
                 }
-                fresh.extend_from_slice(&piece[repeated..]);
+                if repeated < piece.len() {
+                    fresh.push(Piece { time, text: &piece[repeated..] });
+                }
                 *self.passed.entry(time).or_default() += piece.len() - repeated;
             }
             if piece.ends_with(b"\n") || (piece.is_empty() && self.position == Position::KubeletMessage) {
@@ -89,6 +107,14 @@ impl Cursor {
         }
         fresh
     }
+}
+
+pub(super) fn time_of_line(line: &[u8]) -> Option<Timestamp> {
+    parse_stamp(line.split(|byte| *byte == b' ').next()?)
+}
+
+pub(super) fn without_stamps(pieces: &[Piece]) -> Vec<u8> {
+    pieces.iter().flat_map(|piece| piece.text).copied().collect()
 }
 
 fn parse_stamp(stamp: &[u8]) -> Option<Timestamp> {
@@ -120,9 +146,9 @@ mod tests {
         let whole: String = lines.iter().map(|(.., text)| format!("{text}\n")).collect();
         for cut in 0..log(0).len() {
             let mut cursor = Cursor::default();
-            let mut read = cursor.feed(&log(0)[..cut]);
+            let mut read = without_stamps(&cursor.feed(&log(0)[..cut]));
             let since = cursor.resume().map_or(0, Timestamp::as_second);
-            log(since).chunks(7).for_each(|chunk| read.extend(cursor.feed(chunk)));
+            log(since).chunks(7).for_each(|chunk| read.extend(without_stamps(&cursor.feed(chunk))));
             assert_eq!(String::from_utf8(read).unwrap(), whole, "cut at {cut}");
         }
     }

@@ -8,7 +8,7 @@ use k8s_openapi::jiff::Timestamp;
 use kube::api::LogParams;
 use tokio::time::timeout;
 
-use super::cursor::Cursor;
+use super::cursor::{Cursor, time_of_line, without_stamps};
 use crate::backends::kubernetes::api::Cluster;
 use crate::backends::kubernetes::objects::MAIN_CONTAINER;
 use crate::backends::kubernetes::pod_facts::PodFacts;
@@ -41,10 +41,9 @@ async fn fetch(cluster: &Cluster, pod: &str, params: LogParams) -> Option<Vec<u8
     timeout(TIME_LIMIT, read).await.ok()?
 }
 
-fn time_of_line(line: &[u8]) -> Option<Timestamp> {
-    let mut cursor = Cursor::default();
-    cursor.feed(line);
-    cursor.stream_start()
+/// With their stamps.
+pub(super) async fn last_lines(cluster: &Cluster, pod: &str, count: usize) -> Option<Vec<u8>> {
+    fetch(cluster, pod, LogParams { tail_lines: count.try_into().ok(), ..params(MAIN_CONTAINER) }).await
 }
 
 /// Of the node's newest file.
@@ -67,5 +66,5 @@ pub(super) async fn tail(cluster: &Cluster, name: &str) -> Option<Vec<u8>> {
             fetch(cluster, name, tail_of(&pod.blocking_init_container()?.name)).await?
         }
     };
-    Some(Cursor::default().feed(&bytes))
+    Some(without_stamps(&Cursor::default().feed(&bytes)))
 }

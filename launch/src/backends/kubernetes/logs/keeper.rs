@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::copy::{ENDS_EARLY, LogCopies, LogCopy};
+use super::cursor::Cursor;
 use super::read::LogReader;
 use super::saved;
 use crate::backends::kubernetes::api::Cluster;
@@ -155,10 +156,10 @@ impl LogKeeper {
 
         let mut logs = Vec::new();
         for (id, copy) in wanted {
-            let mut transcript = copy.transcript();
             if !copy.finished.is_cancelled() {
-                transcript.gaps.push(ENDS_EARLY.to_owned());
+                copy.note_gap(ENDS_EARLY);
             }
+            let transcript = copy.transcript();
             if !transcript.text.is_empty() {
                 logs.push((id, transcript));
             }
@@ -170,6 +171,6 @@ impl LogKeeper {
 async fn fill(cluster: Cluster, pod: String, copy: Arc<LogCopy>, ended: CancellationToken) {
     ended.run_until_cancelled(sleep(HEAD_START)).await;
     if copy.claim() {
-        _ = LogReader::new(&cluster, &pod, &ended, None, Some(&copy)).read_to_end().await;
+        _ = LogReader::new(&cluster, &pod, &ended, &mut Cursor::default(), None, Some(&copy)).read_to_end().await;
     }
 }

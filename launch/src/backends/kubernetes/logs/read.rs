@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::copy::{ENDS_EARLY, LogCopy};
-use super::cursor::Cursor;
+use super::cursor::{Cursor, Piece};
 use super::excerpt::{self, params};
+use super::replay::add_pieces;
 use crate::backends::kubernetes::api::Cluster;
 use crate::backends::kubernetes::objects::{LOG_START, MAIN_CONTAINER};
 use crate::backends::kubernetes::pod_facts::PodFacts;
@@ -35,7 +36,8 @@ pub(super) struct LogReader<'a> {
     ended: &'a CancellationToken,
     lines: Option<&'a mut LineBuffer>,
     copy: Option<&'a LogCopy>,
-    cursor: Cursor,
+    cursor: &'a mut Cursor,
+    has_read_anything: bool,
     /// When the log began, if a supervisor has noted that on the pod.
     log_start: Option<Timestamp>,
     /// When the newest file that is known of began.
@@ -53,16 +55,27 @@ impl<'a> LogReader<'a> {
         cluster: &'a Cluster,
         pod: &'a str,
         ended: &'a CancellationToken,
+        cursor: &'a mut Cursor,
         lines: Option<&'a mut LineBuffer>,
         copy: Option<&'a LogCopy>,
     ) -> Self {
-        let cursor = Cursor::default();
         let rotations_ahead = BTreeSet::new();
-        Self { cluster, pod, ended, lines, copy, cursor, log_start: None, file_start: None, rotations_ahead }
+        Self {
+            cluster,
+            pod,
+            ended,
+            lines,
+            copy,
+            cursor,
+            has_read_anything: false,
+            log_start: None,
+            file_start: None,
+            rotations_ahead,
+        }
     }
 
     pub(super) fn has_read_anything(&self) -> bool {
-        self.cursor.latest().is_some()
+        self.has_read_anything
     }
 
     pub(super) async fn read_to_end(&mut self) -> Result<(), Error> {
@@ -84,10 +97,18 @@ impl<'a> LogReader<'a> {
         loop {
             // The last read does not follow, so it ends exactly where the log does.
             let is_last = self.ended.is_cancelled();
-            let params = LogParams { follow: !is_last, since_time: self.cursor.resume(), ..params(MAIN_CONTAINER) };
+            // Nor does the first of a tail, whose lines are known only at the log's end.
+            let is_for_tail = self.lines.as_ref().is_some_and(|lines| lines.tail().is_some());
+            let follow = !is_last && !is_for_tail;
+            let params = LogParams { follow, since_time: self.cursor.resume(), ..params(MAIN_CONTAINER) };
             match self.stream(&params).await {
                 Ok(()) if is_last => return Ok(()),
-                Ok(()) => {}
+                Ok(()) => {
+                    if let Some(lines) = self.lines.as_mut().filter(|_| is_for_tail) {
+                        lines.catch_up().await;
+                        continue;
+                    }
+                }
                 Err(error) if !error.is_transient() => return Err(error),
                 Err(error)
                     if is_last && failing_since.get_or_insert_with(Instant::now).elapsed() > LAST_READ_TIMEOUT =>
@@ -147,7 +168,7 @@ impl<'a> LogReader<'a> {
                 }
                 self.file_start.get_or_insert(start);
             }
-            fresh_bytes += fresh.len();
+            fresh_bytes += fresh.iter().map(|piece| piece.text.len()).sum::<usize>();
             self.pass_on(&fresh).await;
             if fresh_bytes - bytes_at_last_look >= BUSY_BYTES && last_look.elapsed() > LOOK_FOR_ROTATION_EVERY {
                 self.look_for_rotation().await;
@@ -181,14 +202,16 @@ impl<'a> LogReader<'a> {
         }
     }
 
-    async fn pass_on(&mut self, text: &[u8]) {
+    async fn pass_on(&mut self, pieces: &[Piece<'_>]) {
         let Some(latest) = self.cursor.latest() else { return };
+        self.has_read_anything |= !pieces.is_empty();
         self.report_rotations_up_to(latest);
-        if let Some(copy) = self.copy {
-            copy.push(text, self.log_start.or(self.file_start).unwrap_or(latest), latest);
-        }
         if let Some(lines) = &mut self.lines {
-            lines.push(text).await;
+            add_pieces(pieces, lines);
+            lines.pass_on().await;
+        }
+        if let Some(copy) = self.copy {
+            copy.push(pieces, self.log_start.or(self.file_start).unwrap_or(latest), latest);
         }
     }
 
@@ -199,12 +222,12 @@ impl<'a> LogReader<'a> {
         }
     }
 
-    fn report_gap(&self, message: &str) {
+    fn report_gap(&mut self, message: &str) {
         let message = format!("has a gap: it {message}");
         if let Some(copy) = self.copy {
             copy.note_gap(&message);
         }
-        if let Some(lines) = &self.lines {
+        if let Some(lines) = &mut self.lines {
             lines.warn(&message);
         }
     }

@@ -11,7 +11,7 @@ use kube::api::DeleteParams;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::copy::Transcript;
+use super::copy::{NOTE, Transcript};
 use crate::backends::kubernetes::api::Cluster;
 use crate::backends::kubernetes::objects::{CONFIG_MAP_LIMIT, object};
 use crate::backends::kubernetes::record::{UNPACKED_LIMIT, compress};
@@ -43,10 +43,7 @@ fn pack(transcript: &Transcript, limit: usize) -> ByteString {
         let mut notes = String::new();
         if lacks_start {
             text = &text[text.iter().position(|byte| *byte == b'\n').map_or(0, |end| end + 1)..];
-            notes += "podwright: this copy of the log has a gap: only its end was saved\n";
-        }
-        for gap in &transcript.gaps {
-            notes += &format!("podwright: this copy of the log {gap}\n");
+            notes = format!("{NOTE}has a gap: only its end was saved\n");
         }
         let packed = compress(&[notes.as_bytes(), text].concat());
         if packed.0.len() <= limit || text.is_empty() {
@@ -114,7 +111,7 @@ pub(crate) async fn delete(cluster: &Cluster, run: &Run, attempt: u32) -> Result
     Ok(())
 }
 
-pub(crate) async fn load(cluster: &Cluster, run: &Run, id: RankId) -> Option<Vec<u8>> {
+pub(super) async fn load(cluster: &Cluster, run: &Run, id: RankId) -> Option<Vec<u8>> {
     let api = cluster.api::<ConfigMap>();
     for map in [id.rank % MAPS_FOR_AN_ATTEMPT, FIRST_LOST_MAP] {
         let name = map_name(run, id.attempt, map);

@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use podwright_spec::BackendNeeds;
 use serde_json::Value;
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 use crate::caller_variables::CallerVariables;
@@ -16,6 +17,7 @@ use crate::observer::{LineBuffer, Observer};
 use crate::plan::SupervisorImage;
 use crate::rank::{LastWrite, RankId, RankStatus};
 use crate::record::{Run, RunRecord, RunStatus};
+use crate::storage::{Storage, StorageOptions};
 
 /// The hidden subcommand with which Podwright starts its own keepers and supervisors.
 pub const INTERNAL_COMMAND: &str = "internal";
@@ -115,6 +117,17 @@ pub trait Backend: Send + Sync {
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
+
+    /// The place that holds the run's output folder.
+    fn storage(&self, run: &Run, options: StorageOptions) -> Result<Storage, Error>;
+
+    /// Refuses what would make every `forward` fail.
+    async fn check_forward(&self) -> Result<(), Error> {
+        Ok(())
+    }
+
+    /// Carries a connection to a rank's port, until it ends. After a transient error no byte has been carried.
+    async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error>;
 
     /// Starts a further process in the place of a rank that is running.
     async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error>;

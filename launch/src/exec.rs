@@ -1,11 +1,14 @@
 //! A further process in a rank's place, with the rank's variables and working directory.
 
+use std::sync::Arc;
+
 use futures::FutureExt;
 use futures::future::{self, BoxFuture};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite};
 use tokio::sync::watch;
 
 use crate::error::Error;
+use crate::observer::{LineBuffer, Observer};
 use crate::rank::RankId;
 use crate::record::Run;
 
@@ -50,15 +53,6 @@ impl ExecRequest {
     }
 }
 
-/// Runs a session's work in the background, for as long as the result is kept.
-pub(crate) fn in_background(
-    work: impl Future<Output = Result<i32, Error>> + Send + 'static,
-) -> BoxFuture<'static, Result<i32, Error>> {
-    let (task, result) = work.remote_handle();
-    tokio::spawn(task);
-    result.boxed()
-}
-
 impl ExecSession {
     pub(crate) fn not_started(exit_code: i32, reason: String) -> Self {
         Self {
@@ -68,6 +62,16 @@ impl ExecSession {
             exit: future::ready(Ok(exit_code)).boxed(),
         }
     }
+}
+
+/// Shows a stream as output of that rank.
+pub async fn show_lines(mut stream: ByteReader, observer: Arc<dyn Observer>, run: Arc<Run>, rank: usize) {
+    let mut lines = LineBuffer::new(observer, run, rank);
+    let mut buffer = vec![0; 1 << 16];
+    while let Ok(count @ 1..) = stream.read(&mut buffer).await {
+        lines.push(&buffer[..count]).await;
+    }
+    lines.end_line().await;
 }
 
 /// `state` completes "it ...".

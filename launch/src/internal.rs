@@ -9,12 +9,20 @@ use crate::backend::BackendSettings;
 use crate::backends::{KEEPER_TASK, StateFolder, backend_with_supervisor_task, connect, run_keeper};
 use crate::error::Error;
 use crate::observer::Observer;
+use crate::storage::{HOLD_TASK, SERVE_TASK, hold, serve_standard_streams};
 use crate::supervisor::{SuperviseOptions, supervise};
 
 /// `program` is this executable. The arguments are a task, a state folder or namespace, and a rank's folder or a run.
 pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn Observer>) -> Result<(), Error> {
     let not_for_users = || Error::misuse("this command is Podwright's own", "see `podwright --help`");
     let [task, location, subject] = arguments else { return Err(not_for_users()) };
+    if task == SERVE_TASK {
+        return serve_standard_streams(Path::new(location), Path::new(subject));
+    }
+    if task == HOLD_TASK {
+        hold(Path::new(subject));
+        return Ok(());
+    }
     // Leaves the terminal, whose Ctrl-C and hang-up are not meant for this process.
     _ = rustix::process::setsid();
     if task == KEEPER_TASK {

@@ -23,6 +23,7 @@ mod record;
 mod request;
 mod retention;
 mod shell;
+mod storage;
 mod stored;
 mod supervisor;
 
@@ -33,7 +34,7 @@ pub use backends::{
 };
 pub use caller_variables::CallerVariables;
 pub use error::Error;
-pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize};
+pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize, show_lines};
 pub use internal::run_internal;
 pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};
@@ -45,5 +46,6 @@ pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStat
 pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, Values, now};
 pub use request::RunRequest;
 pub use retention::runs_still_needed;
+pub use storage::{Destination, Download, Downloaded, Entry, EntryKind, Storage, StorageOptions};
 pub use stored::{decode_plan, encode_plan};
 pub use supervisor::{RECOVERY_TIMEOUT, SuperviseOptions, supervise};

@@ -3,6 +3,7 @@
 mod command;
 mod engine;
 mod exec;
+mod forward;
 mod network;
 
 use std::collections::BTreeSet;
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use podwright_spec::Framework;
+use tokio::net::TcpStream;
 
 use self::command::{Attempt, KEYS_FOLDER, mount};
 pub use self::engine::ContainerEngine;
@@ -106,6 +108,10 @@ impl Runtime for Containers {
         let processes = Processes::new(run, &addresses);
         let attempt = Attempt { state, run, allocation, network: &network };
         Ok(ranks.iter().map(|&id| attempt.task(id, processes.of_rank(id.rank))).collect())
+    }
+
+    async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {
+        forward::forward(run, id, port, client).await
     }
 
     async fn exec_command(

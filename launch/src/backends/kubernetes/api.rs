@@ -6,8 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use k8s_openapi::NamespaceResourceScope;
+use k8s_openapi::api::authorization::v1::SelfSubjectAccessReview;
 use k8s_openapi::api::core::v1::ConfigMap;
-use kube::api::{DeleteParams, ListParams};
+use kube::api::{DeleteParams, ListParams, PostParams};
 use kube::core::{DynamicObject, GroupVersionKind, Request};
 use kube::{Api, Client, Resource};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -184,6 +185,21 @@ impl Cluster {
             }
         };
         self.call(&format!("reach pod {pod}"), connect).await?
+    }
+
+    /// For a subresource of pods. If the server does not say, the first use will.
+    pub(super) async fn check_right(&self, subresource: &str) -> Result<(), Error> {
+        let attributes =
+            json!({"namespace": self.namespace, "verb": "get", "resource": "pods", "subresource": subresource});
+        let review = json!({"spec": {"resourceAttributes": attributes}});
+        let review: SelfSubjectAccessReview = serde_json::from_value(review).unwrap_or_default();
+        let (api, params) = (Api::all(self.client.clone()), PostParams::default());
+        match self.call("ask for the account's rights", || api.create(&params, &review)).await {
+            Ok(SelfSubjectAccessReview { status: Some(status), .. }) if !status.allowed => {
+                Err(self.missing_right(&format!("pods/{subresource}")))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn missing_right(&self, subresource: &str) -> Error {

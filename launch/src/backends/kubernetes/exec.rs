@@ -7,7 +7,7 @@
 use std::future;
 use std::time::Duration;
 
-use futures::{Sink, SinkExt, Stream, StreamExt};
+use futures::{FutureExt, Sink, SinkExt, Stream, StreamExt};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::api::AttachParams;
@@ -22,11 +22,11 @@ use super::pod_facts::PodFacts;
 use super::rank_status::blocker_and_detail;
 use super::server_messages::exit_code_of_failed_start;
 use crate::error::Error;
-use crate::exec::{ExecRequest, ExecSession, TerminalSize, in_background, not_running};
+use crate::exec::{ExecRequest, ExecSession, TerminalSize, not_running};
 use crate::rank::RankId;
 use crate::record::Run;
 
-pub(super) const BUFFER_BYTES: usize = 256 << 10;
+const BUFFER_BYTES: usize = 256 << 10;
 pub(super) const PING_EVERY: Duration = Duration::from_secs(15);
 
 // The first byte of each message.
@@ -66,7 +66,7 @@ pub(super) async fn start(cluster: &Cluster, pod: &str, request: ExecRequest) ->
     let (stdout, stdout_writer) = duplex(BUFFER_BYTES);
     let (stderr, stderr_writer) = duplex(BUFFER_BYTES);
     let pod = pod.to_owned();
-    let exit = in_background(async move {
+    let session = async move {
         let sending = async {
             // Sending fails once the command has ended, and its status may still be on the way.
             _ = send(sink, input, request.terminal, can_close_stdin).await;
@@ -76,7 +76,10 @@ pub(super) async fn start(cluster: &Cluster, pod: &str, request: ExecRequest) ->
             exit_code = receive(messages, stdout_writer, stderr_writer, &pod) => exit_code,
             never = sending => never,
         }
-    });
+    };
+    let (task, exit) = session.remote_handle();
+    tokio::spawn(task);
+    let exit = exit.boxed();
     Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), exit })
 }
 

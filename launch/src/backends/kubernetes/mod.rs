@@ -6,6 +6,7 @@ mod client;
 mod detach;
 mod events;
 mod exec;
+mod forward;
 mod gang_scheduler;
 mod handle;
 mod interruption;
@@ -21,6 +22,7 @@ mod pod_facts;
 mod rank_status;
 mod record;
 mod server_messages;
+mod storage_pod;
 mod watch;
 
 use std::sync::Arc;
@@ -28,6 +30,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::api::{DeleteParams, ListParams, Preconditions};
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 use self::api::Cluster;
@@ -43,6 +46,7 @@ use crate::framework::STORAGE_MOUNT;
 use crate::observer::LineBuffer;
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord, RunStatus};
+use crate::storage::{Storage, StorageOptions};
 
 pub(super) const CAPABILITIES: Capabilities =
     Capabilities { delivery: Delivery::PushedImage, is_cluster: true, needs_supervisor_image: true };
@@ -148,6 +152,19 @@ impl Backend for KubernetesBackend {
         let handle =
             ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), record, self.is_detached_supervisor);
         Ok(Box::new(handle.await?))
+    }
+
+    fn storage(&self, run: &Run, options: StorageOptions) -> Result<Storage, Error> {
+        storage_pod::open(&self.cluster, run, options)
+    }
+
+    async fn check_forward(&self) -> Result<(), Error> {
+        self.cluster.check_right("portforward").await
+    }
+
+    async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {
+        let pod = exec::running_pod(&self.cluster, run, id).await?;
+        forward::carry(&self.cluster, &pod, port, client).await
     }
 
     async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error> {

@@ -8,8 +8,11 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use podwright_spec::Framework;
+use tokio::net::TcpStream;
 
-use super::machine::{Allocation, RankFiles, RankFolder, RankPackages, Runtime, SHARED_FOLDER, StateFolder, Task};
+use super::machine::{
+    Allocation, RankFiles, RankFolder, RankPackages, Runtime, SHARED_FOLDER, StateFolder, Task, ports,
+};
 use crate::backend::{Capabilities, Delivery};
 use crate::error::Error;
 use crate::exec::ExecRequest;
@@ -91,6 +94,10 @@ impl Runtime for LocalProcesses {
         let addresses = self.addresses(state, run, allocation);
         let processes = Processes::new(run, &addresses);
         Ok(ranks.iter().map(|id| task(state, run, allocation, &processes, *id)).collect())
+    }
+
+    async fn forward(&self, _run: &Run, _id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {
+        ports::carry(client, TcpStream::connect(&ports::loopback(port)[..]).await, port).await
     }
 
     async fn exec_command(

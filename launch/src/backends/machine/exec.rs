@@ -7,19 +7,22 @@ use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
-use futures::StreamExt;
+use futures::{FutureExt, StreamExt};
 use pty_process::blocking::Pty;
 use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::AsyncRead;
 use tokio::net::unix::pipe;
 use tokio::process::Child;
 use tokio::sync::watch;
 use tokio_util::io::{ReaderStream, StreamReader};
+use tokio_util::sync::CancellationToken;
 
 use super::rank_folder::RankFolder;
 use crate::error::Error;
-use crate::exec::{ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize, in_background};
+use crate::exec::{ByteReader, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize};
 
 const CHECK_RANK_EVERY: Duration = Duration::from_secs(1);
+const LAST_OUTPUT_WITHIN: Duration = Duration::from_millis(300);
 
 /// The first process of a process group. The group is killed if this is dropped while that runs.
 struct Leader(Child);
@@ -32,7 +35,8 @@ impl Leader {
     }
 
     /// As in a container, the process does not outlive its rank.
-    async fn wait(mut self, rank: RankFolder) -> Result<i32, Error> {
+    async fn wait(mut self, rank: RankFolder, ended: CancellationToken) -> Result<i32, Error> {
+        let _at_end = ended.drop_guard();
         loop {
             if let Ok(status) = tokio::time::timeout(CHECK_RANK_EVERY, self.0.wait()).await {
                 let status = status.map_err(Error::io("watch a process of", &rank.0))?;
@@ -74,8 +78,23 @@ fn start_on_pipes(mut command: Command, rank: RankFolder) -> io::Result<ExecSess
     else {
         return Err(io::ErrorKind::BrokenPipe.into());
     };
-    let exit = in_background(Leader(child).wait(rank));
-    Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(stderr), exit })
+    let ended = CancellationToken::new();
+    let (stdout, stderr) = (until_end(stdout, &ended), until_end(stderr, &ended));
+    Ok(ExecSession { stdin: Box::new(stdin), stdout, stderr, exit: Leader(child).wait(rank, ended).boxed() })
+}
+
+/// A process that was left in the background may hold the stream open for ever.
+fn until_end(output: impl AsyncRead + Send + Unpin + 'static, ended: &CancellationToken) -> ByteReader {
+    let state = (ReaderStream::with_capacity(output, 1 << 16), ended.clone());
+    let chunks = futures::stream::unfold(state, |(mut chunks, ended)| async move {
+        let chunk = match ended.run_until_cancelled(chunks.next()).await {
+            Some(chunk) => chunk,
+            None => tokio::time::timeout(LAST_OUTPUT_WITHIN, chunks.next()).await.ok()?,
+        };
+        // Linux reports the end of a terminal's output as an error.
+        Some((io::Result::Ok(chunk?.ok()?), (chunks, ended)))
+    });
+    Box::new(StreamReader::new(chunks.fuse().boxed()))
 }
 
 #[allow(unsafe_code)]
@@ -86,6 +105,7 @@ fn start_on_terminal(
 ) -> io::Result<ExecSession> {
     let (pty, terminal) = pty_process::blocking::open().map_err(io::Error::other)?;
     resize(&pty, *size.borrow_and_update());
+    command.envs(std::env::var_os("TERM").map(|name| ("TERM", name)));
     let terminal = terminal.as_fd();
     command.stdin(terminal.try_clone_to_owned()?).stdout(terminal.try_clone_to_owned()?);
     command.stderr(terminal.try_clone_to_owned()?);
@@ -101,9 +121,9 @@ fn start_on_terminal(
     rustix::io::ioctl_fionbio(&pty, true)?;
     let stdin = pipe::Sender::from_owned_fd_unchecked(pty.as_fd().try_clone_to_owned()?)?;
     let output = pipe::Receiver::from_owned_fd_unchecked(pty.as_fd().try_clone_to_owned()?)?;
-    // Linux reports the end of a terminal's output as an error.
-    let stdout = StreamReader::new(ReaderStream::new(output).take_while(|chunk| future::ready(chunk.is_ok())));
-    let exit = in_background(async move {
+    let ended = CancellationToken::new();
+    let stdout = until_end(output, &ended);
+    let exit = async move {
         let follow_size = async {
             while size.changed().await.is_ok() {
                 resize(&pty, *size.borrow_and_update());
@@ -111,11 +131,11 @@ fn start_on_terminal(
             future::pending().await
         };
         tokio::select! {
-            exit_code = leader.wait(rank) => exit_code,
+            exit_code = leader.wait(rank, ended) => exit_code,
             never = follow_size => never,
         }
-    });
-    Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(tokio::io::empty()), exit })
+    };
+    Ok(ExecSession { stdin: Box::new(stdin), stdout, stderr: Box::new(tokio::io::empty()), exit: exit.boxed() })
 }
 
 fn resize(pty: &Pty, size: TerminalSize) {

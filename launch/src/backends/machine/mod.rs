@@ -8,6 +8,7 @@ mod handle;
 mod keeper;
 mod log_reader;
 mod log_times;
+pub(super) mod ports;
 mod processes;
 mod rank_files;
 mod rank_folder;
@@ -23,6 +24,7 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
 pub(super) use self::allocation::Allocation;
@@ -47,6 +49,7 @@ use crate::exec::{ExecRequest, ExecSession, not_running};
 use crate::observer::LineBuffer;
 use crate::rank::{RankId, RankState};
 use crate::record::{Run, RunRecord};
+use crate::storage::{Storage, StorageOptions};
 use crate::stored::encode_run;
 
 pub(super) struct MachineBackend {
@@ -173,6 +176,15 @@ impl Backend for MachineBackend {
             supervisor_lock = Some(SupervisorLock::acquire(&self.state.run_folder(&record.run.name))?);
         }
         self.handle(record, supervisor_lock)
+    }
+
+    fn storage(&self, _run: &Run, _options: StorageOptions) -> Result<Storage, Error> {
+        Ok(Storage::of_folder(self.state.outputs()))
+    }
+
+    async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {
+        self.running_rank(run, id)?;
+        (self.runtime_of)(run).forward(run, id, port, client).await
     }
 
     async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error> {

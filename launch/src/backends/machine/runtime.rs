@@ -5,6 +5,7 @@ use std::process::Command;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use tokio::net::TcpStream;
 
 use super::allocation::Allocation;
 use super::rank_folder::{RankFolder, Task};
@@ -53,6 +54,9 @@ pub(crate) trait Runtime: Send + Sync {
         folder: &RankFolder,
         request: &ExecRequest,
     ) -> Result<Command, Error>;
+
+    /// See `Backend::forward`.
+    async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error>;
 
     /// Removes what is left of a rank that did not exit with 0.
     async fn remove_rank(&self, _run: &Run, _id: RankId) {}

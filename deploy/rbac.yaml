@@ -4,6 +4,7 @@
 #   kubectl create rolebinding podwright -n NAMESPACE --role podwright --serviceaccount NAMESPACE:ci
 #
 # Bind `podwright-extras` too for --detach, passEnv, MPI or a gang scheduler, or keep only the rules that you use.
+# Bind `podwright-reach` too for `exec`, `forward`, `download` and `dev`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: podwright}
@@ -28,3 +29,10 @@ rules:
   - {apiGroups: [scheduling.volcano.sh, scheduling.x-k8s.io], resources: [podgroups], verbs: [create, delete]}
   # `get` and `list` are only to say why Kueue holds a gang or a supervisor.
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, list, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: podwright-reach}
+rules:
+  # These reach into every pod of the namespace, not only Podwright's. A WebSocket is a `get`; from 1.35 it needs both.
+  - {apiGroups: [""], resources: [pods/exec, pods/portforward], verbs: [get, create]}

@@ -110,6 +110,17 @@ pub(crate) enum Command {
     /// Launch again exactly what a run recorded; builds nothing
     #[command(after_help = "Example:\n  podwright rerun resnet-train-3fa9c1d2-1")]
     Rerun(RunName),
+    /// Run a command, or a shell, with a rank's variables and working directory
+    #[command(after_help = "Examples:\n  podwright exec train --rank 1\n  podwright exec train --all -- nvidia-smi")]
+    Exec(ExecFlags),
+    /// Forward a port on loopback to a rank, across its restarts
+    #[command(after_help = "Examples:\n  podwright forward train 6006\n  podwright forward train 9000:8000 --rank 2")]
+    Forward(ForwardFlags),
+    /// Copy from a run's output folder, also after it has ended
+    #[command(
+        after_help = "Examples:\n  podwright download train checkpoints/latest\n  podwright download train --code --to ran"
+    )]
+    Download(DownloadFlags),
     /// Pin base tags to digests in podwright.lock
     #[command(after_help = "Example:\n  podwright lock && git add podwright.lock")]
     Lock {
@@ -211,6 +222,56 @@ pub(crate) struct LogFlags {
 }
 
 #[derive(Args)]
+pub(crate) struct ExecFlags {
+    #[command(flatten)]
+    pub name: RunName,
+    /// The rank
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub rank: usize,
+    /// Every rank, with each line prefixed
+    #[arg(long, conflicts_with = "rank", requires = "command")]
+    pub all: bool,
+    /// The program and its arguments [default: a shell]
+    #[arg(last = true)]
+    pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct ForwardFlags {
+    #[command(flatten)]
+    pub name: RunName,
+    /// The rank's port, after this machine's if that differs; a LOCAL of 0 takes any that is free
+    #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
+    pub ports: Ports,
+    /// The rank
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    pub rank: usize,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Ports {
+    pub local: u16,
+    pub remote: u16,
+}
+
+#[derive(Args)]
+pub(crate) struct DownloadFlags {
+    #[command(flatten)]
+    pub name: RunName,
+    /// A file or folder in the output folder [default: all of it]
+    pub path: Option<PathBuf>,
+    /// The folder to copy into [default: this one for a PATH, or else one named after the run]
+    #[arg(long, value_name = "DIR")]
+    pub to: Option<PathBuf>,
+    /// Only list the files
+    #[arg(long, conflicts_with = "to")]
+    pub list: bool,
+    /// Take the workspaces that it ran, in place of its output
+    #[arg(long)]
+    pub code: bool,
+}
+
+#[derive(Args)]
 pub(crate) struct GcFlags {
     /// Remove what was last used, or finished, longer ago than this
     #[arg(long, value_name = "AGE", default_value = "14d", value_parser = age)]
@@ -290,6 +351,8 @@ impl Arguments {
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
                 &[File, Set, Backend, Namespace, Context]
             }
+            Command::Exec(_) | Command::Forward(_) => &[File, Set, Backend, Namespace, Context],
+            Command::Download(_) => &CommonFlag::ALL,
             Command::Gc(_) => &[File, Set, Backend, Namespace, Context, CacheDir],
             Command::Init => &[File],
             Command::Import { .. } | Command::Schema | Command::Completions { .. } => &[],
@@ -300,6 +363,14 @@ impl Arguments {
 
 fn backend() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown"))
+}
+
+fn ports(text: &str) -> Result<Ports, &'static str> {
+    let (local, remote) = text.split_once(':').unwrap_or((text, text));
+    match (local.parse(), remote.parse()) {
+        (Ok(local), Ok(remote @ 1..)) => Ok(Ports { local, remote }),
+        _ => Err("write a port from 1 to 65535, as 6006 or 9000:6006"),
+    }
 }
 
 fn age(text: &str) -> Result<Duration, &'static str> {

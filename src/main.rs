@@ -130,7 +130,10 @@ fn start_threads() -> std::io::Result<tokio::runtime::Runtime> {
 fn conclude(invocation: &Invocation, mut summary: Summary, result: Result<(), Fatal>) -> i32 {
     let terminal = &invocation.terminal;
     terminal.close();
-    let mut code = 0;
+    let mut code = summary.exit_code.unwrap_or(0);
+    if code != 0 {
+        summary.status = RunState::Failed;
+    }
     if let Err(fatal) = &result {
         code = report(terminal, fatal);
         summary.error = Some(fatal.to_string());

@@ -20,6 +20,9 @@ pub(crate) struct Summary {
     pub jobs: BTreeMap<String, JobSummary>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    /// Of the command that `exec` ran, and so of Podwright.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub exit_code: Option<i32>,
     /// Of `render`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub objects: Option<RenderedObjects>,
@@ -41,6 +44,7 @@ impl Default for Summary {
             stages: Vec::new(),
             jobs: BTreeMap::new(),
             error: None,
+            exit_code: None,
             objects: None,
             more: BTreeMap::new(),
             is_worth_a_page: false,

@@ -41,7 +41,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn is_transient(&self) -> bool {
+    pub fn is_transient(&self) -> bool {
         self.kind == ErrorKind::Transient
     }
 

@@ -1,6 +1,9 @@
 //! The commands. Each fills in the summary as it goes, so that one is there after a failure too.
 
+mod download;
+mod exec;
 mod find;
+mod forward;
 mod gc;
 mod init;
 mod logs;
@@ -23,7 +26,12 @@ use crate::terminal::counted;
 pub(crate) async fn dispatch(command: Command, invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal> {
     let cleans_up = matches!(
         command,
-        Command::Run(_) | Command::Build(_) | Command::Render(_) | Command::Rerun(_) | Command::Wait(_)
+        Command::Run(_)
+            | Command::Build(_)
+            | Command::Render(_)
+            | Command::Rerun(_)
+            | Command::Wait(_)
+            | Command::Download(_)
     );
     let work = perform(command, invocation, summary);
     if cleans_up { work.await } else { invocation.interrupt.run_until_cancelled(work).await.unwrap_or(Ok(())) }
@@ -43,6 +51,9 @@ async fn perform(command: Command, invocation: &Invocation, summary: &mut Summar
         Command::Wait(name) => runs::wait(invocation, &name.run, summary).await?,
         Command::Cancel(name) => runs::cancel(invocation, &name.run, summary).await?,
         Command::Rerun(name) => runs::rerun(invocation, &name.run, summary).await?,
+        Command::Exec(flags) => exec::exec(invocation, flags, summary).await?,
+        Command::Forward(flags) => forward::forward(invocation, flags, summary).await?,
+        Command::Download(flags) => download::download(invocation, flags, summary).await?,
         Command::Gc(flags) => gc::gc(invocation, &flags, summary).await?,
         Command::Init => init::init(invocation)?,
         Command::Validate => validate(invocation, summary)?,

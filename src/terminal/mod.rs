@@ -6,12 +6,14 @@ mod live;
 mod output;
 mod phrases;
 mod rank_output;
+mod raw_mode;
 mod step_summary;
 mod tables;
 mod wrap;
 
 use std::collections::HashSet;
 use std::io::{self, BufWriter, IsTerminal, Write};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -28,6 +30,7 @@ pub(crate) use self::graph::draw_graph;
 use self::live::Live;
 use self::output::{Output, Stream, WriteError};
 pub(crate) use self::phrases::counted;
+pub(crate) use self::raw_mode::{RawMode, follow_size};
 pub(crate) use self::step_summary::append_step_summary;
 pub(crate) use self::tables::{run_details, run_table, stage_table};
 use crate::fatal::Fatal;
@@ -135,6 +138,22 @@ impl Terminal {
     fn plain_progress(&self, message: &str) {
         if self.bar.is_none() && !self.live.lock().is_closed {
             self.progress(message);
+        }
+    }
+
+    /// Shows the transfer while the work lasts: in the live view, or else as a line now and then.
+    pub(crate) async fn with_progress<T>(&self, transfer: &Arc<Transfer>, work: impl Future<Output = T>) -> T {
+        const LINE_EVERY: Duration = Duration::from_secs(10);
+        if self.bar.is_some() {
+            self.live.lock().add_transfer(transfer);
+        }
+        let mut work = std::pin::pin!(work);
+        loop {
+            if let Ok(result) = tokio::time::timeout(LINE_EVERY, &mut work).await {
+                return result;
+            }
+            let [done, size] = [transfer.done.load(Ordering::Relaxed), transfer.size].map(bytesize::ByteSize);
+            self.plain_progress(&format!("{}: {done} of {size}", transfer.label));
         }
     }
 

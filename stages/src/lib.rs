@@ -19,8 +19,10 @@ mod session;
 mod unusable_files;
 
 pub use explain::Explain;
+pub use launch::unpack_code;
 pub use launch::{Schedule, failure_of};
 pub use lock_file::{Pin, lock};
 pub use lower::execute;
+pub use lower::push_own_program;
 pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};
 pub use session::Session;

@@ -15,6 +15,7 @@ mod logins;
 mod logs;
 mod mpi;
 mod placement;
+mod reach;
 mod restart_policy;
 mod soak;
 mod starts;

@@ -13,6 +13,7 @@ mod objects;
 mod one_live_run;
 mod pass_env;
 mod plans;
+mod reach;
 mod restart_policy;
 mod stopping;
 mod unattended;

@@ -19,7 +19,7 @@ mod upload;
 pub(crate) use export::Exporter;
 pub(crate) use pack::{Recipe, pack_scan};
 pub(crate) use packer::Packer;
-pub(crate) use patch::{Patch, Patched};
+pub(crate) use patch::{HISTORY_MARK, Patch, Patched};
 pub(crate) use placement::{Placement, refuse_conflicts};
 pub(crate) use progress::with_progress;
 pub(crate) use push::Push;

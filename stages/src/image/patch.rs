@@ -20,7 +20,7 @@ use crate::context::Context;
 use crate::explain::Explain;
 
 /// Begins the history line of each layer that Podwright adds.
-const HISTORY_MARK: &str = "podwright: ";
+pub(crate) const HISTORY_MARK: &str = "podwright: ";
 
 pub(crate) struct Patch {
     pub context: Arc<Context>,

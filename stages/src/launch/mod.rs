@@ -1,6 +1,7 @@
 //! The stage that launches a job. It reads its plan and the runs that it needs, and nothing else: no workflow file,
 //! cache or builder. Its cache is the backend's store of run records.
 
+mod code;
 mod failure;
 mod git;
 mod job_builds;
@@ -24,6 +25,8 @@ use podwright_launch::{
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+pub(crate) use self::code::repository_of;
+pub use self::code::unpack_code;
 pub use self::failure::failure_of;
 pub(crate) use self::git::{GitAnswer, ask_git, no_git};
 pub(crate) use self::job_builds::{JobBuilds, RankImage, ShapeBuild};

@@ -3,6 +3,7 @@
 mod bases;
 mod images;
 mod launches;
+mod own_image;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use podwright_spec::Job;
 
 use self::images::ImageStages;
 use self::launches::{LaunchStages, merge_plan_reports};
+pub use self::own_image::push_own_program;
 use crate::context::Context;
 use crate::launch::{self, JobBuilds, ShapeBuild};
 use crate::request::{Goal, JobResult, Outcome, Request};

@@ -1,0 +1,216 @@
+//! Copies from a run's output folder, or the code that it ran.
+
+use std::path::{Component, Path, PathBuf};
+use std::sync::Arc;
+
+use bytesize::ByteSize;
+use podwright_engine::Failure;
+use podwright_launch::{
+    Backend, Destination, Download, Entry, EntryKind, Run, RunRecord, Storage, StorageOptions, SupervisorImage,
+    capabilities,
+};
+use podwright_spec::{Source, Workflow};
+use podwright_stages::{Explain, Goal, Request, Transfer, push_own_program, unpack_code};
+use serde_json::json;
+
+use super::find::find;
+use crate::arguments::DownloadFlags;
+use crate::fatal::Fatal;
+use crate::invocation::{Invocation, own_program};
+use crate::summary::Summary;
+use crate::terminal::counted;
+
+const FAILURES_SHOWN: usize = 10;
+
+/// What is copied from: a folder of a storage.
+struct Origin<'a> {
+    storage: &'a mut Storage,
+    folder: &'a Path,
+    /// As messages name it.
+    name: String,
+}
+
+pub(super) async fn download(
+    invocation: &Invocation,
+    flags: DownloadFlags,
+    summary: &mut Summary,
+) -> Result<(), Fatal> {
+    let mut storage = None;
+    let result = invocation.interrupt.run_until_cancelled(perform(invocation, &flags, &mut storage, summary)).await;
+    if let Some(storage) = &mut storage {
+        storage.close().await;
+    }
+    result.unwrap_or(Ok(()))
+}
+
+/// Leaves the storage in `opened`, so that it is closed after an interrupt too.
+async fn perform(
+    invocation: &Invocation,
+    flags: &DownloadFlags,
+    opened: &mut Option<Storage>,
+    summary: &mut Summary,
+) -> Result<(), Fatal> {
+    let path = relative_path(flags.path.as_deref().unwrap_or(Path::new("")))?;
+    let (backend, record) = find(invocation, &flags.name.run).await?;
+    summary.describe_run(&record, &*backend);
+    let run = &record.run;
+    let code;
+    let mut origin = if flags.code {
+        code = unpack_code(&bare_request(invocation, run)?, run).await?;
+        let storage = opened.insert(Storage::of_folder(code.path().to_owned()));
+        Origin { storage, folder: Path::new(""), name: format!("the code of run {}", run.name) }
+    } else {
+        let storage = opened.insert(open_storage(invocation, &*backend, &record).await?);
+        Origin { storage, folder: Path::new(&run.output), name: format!("the output of run {}", run.name) }
+    };
+    let source: PathBuf = origin.folder.components().chain(path.components()).collect();
+    let Some(entries) = origin.storage.list(&source).await.explained()? else {
+        if path.as_os_str().is_empty() {
+            let hint = "it has been removed, or no rank has started";
+            return Err(Failure::new(format!("{} is not there", origin.name), hint).into());
+        }
+        return Err(Failure::new(format!("{} has no {path:?}", origin.name), "--list shows what it has").into());
+    };
+    if flags.list {
+        list(invocation, &path, &entries, summary);
+        return Ok(());
+    }
+    // As with `cp`, what is named lands in the folder under its own name.
+    let target = Path::new(path.file_name().unwrap_or_default());
+    let default = if path.as_os_str().is_empty() { run.name.as_str() } else { "." };
+    let to = flags.to.as_deref().unwrap_or(Path::new(default));
+    Ok(copy(invocation, &mut origin, &source, &entries, to, target, summary).await?)
+}
+
+fn relative_path(typed: &Path) -> Result<PathBuf, Failure> {
+    let parts = typed.components().filter(|part| *part != Component::CurDir);
+    if parts.clone().all(|part| matches!(part, Component::Normal(_))) {
+        return Ok(parts.collect());
+    }
+    Err(Failure::misuse(format!("{typed:?} is not a path inside the run's folder"), "write it as --list shows it"))
+}
+
+/// The stages take their settings from a request, and that needs a workflow, although none of its jobs is built.
+fn bare_request(invocation: &Invocation, run: &Run) -> Result<Request, Fatal> {
+    let role = json!({"name": "none", "image": "scratch", "command": ["none"]});
+    let text = json!({"version": 1, "name": run.plan.workflow, "jobs": {"none": {"roles": [role]}}}).to_string();
+    let source = Source::decode(Path::new("/podwright.json"), text.as_bytes())?;
+    let mut workflow = podwright_spec::load(source, &Invocation::load_options(Vec::new()))?;
+    if let Some(own) = own_workflow(invocation) {
+        workflow.registry = own.registry;
+        workflow.kubernetes = own.kubernetes;
+    }
+    Ok(Request {
+        jobs: Vec::new(),
+        goal: Goal::Build,
+        only_plan: false,
+        registry: invocation.registry(&workflow)?,
+        oci_layout: None,
+        locked: false,
+        rebuild: false,
+        cache_dir: invocation.cache_dir()?,
+        state_dir: invocation.state_dir()?,
+        program: own_program(),
+        environment: invocation.environment.clone(),
+        reporter: Arc::clone(&invocation.terminal) as _,
+        cancel: invocation.interrupt.clone(),
+        workflow,
+    })
+}
+
+fn own_workflow(invocation: &Invocation) -> Option<Workflow> {
+    let file = Some(invocation.file()).filter(|file| file.exists())?;
+    let warn = |_: &Fatal| {
+        let message = format!("{} has faults, so its `registry` and `supervisorImage` are not used", file.display());
+        invocation.terminal.warning(&message);
+    };
+    invocation.workflow().inspect_err(warn).ok()
+}
+
+async fn open_storage(invocation: &Invocation, backend: &dyn Backend, record: &RunRecord) -> Result<Storage, Fatal> {
+    let run = &record.run;
+    let mut image = None;
+    if capabilities(run.gang().backend).needs_supervisor_image && backend.output_folder(run).is_some() {
+        let request = bare_request(invocation, run)?;
+        image = Some(match request.workflow.kubernetes.supervisor_image.clone() {
+            Some(name) => SupervisorImage { name, architecture: None },
+            None => push_own_program(request, run).await?,
+        });
+    }
+    let options = StorageOptions { image, is_writable: false, observer: Arc::clone(&invocation.terminal) as _ };
+    Ok(backend.storage(run, options).explained()?)
+}
+
+/// A name with control characters is quoted, so that it cannot disturb the terminal.
+fn shown(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    if text.contains(char::is_control) { format!("{path:?}") } else { text.into_owned() }
+}
+
+fn list(invocation: &Invocation, top: &Path, entries: &[Entry], summary: &mut Summary) {
+    let mut text = String::new();
+    let mut listed = Vec::new();
+    for entry in entries {
+        let path: PathBuf = top.components().chain(entry.path.as_path().components()).collect();
+        if path.as_os_str().is_empty() {
+            continue;
+        }
+        let (kind, size, ending) = match &entry.kind {
+            EntryKind::Folder => ("folder", String::new(), "/".to_owned()),
+            EntryKind::File { size } => ("file", ByteSize(*size).to_string(), String::new()),
+            EntryKind::Link { target } => ("link", String::new(), format!(" -> {}", shown(target.as_path()))),
+            EntryKind::Special => ("special", String::new(), String::new()),
+            EntryKind::Unreadable { reason } => ("unreadable", String::new(), format!(" ({})", reason.escape_debug())),
+        };
+        let modified = humantime::format_rfc3339_seconds(entry.modified).to_string();
+        text += &format!("{size:>10}  {modified}  {}{ending}\n", shown(&path));
+        listed.push(json!({"path": path.to_string_lossy(), "kind": kind, "size": entry.size(), "modified": modified}));
+    }
+    invocation.terminal.close();
+    if invocation.json {
+        summary.more.insert("entries", listed.into());
+    } else {
+        invocation.terminal.print(&text);
+    }
+}
+
+async fn copy(
+    invocation: &Invocation,
+    origin: &mut Origin<'_>,
+    source: &Path,
+    entries: &[Entry],
+    to: &Path,
+    target: &Path,
+    summary: &mut Summary,
+) -> Result<(), Failure> {
+    let terminal = &invocation.terminal;
+    let destination = Destination::create(to)
+        .map_err(|error| Failure::new(format!("cannot create {}: {error}", to.display()), "choose another --to"))?;
+    let size = entries.iter().map(Entry::size).fold(0, u64::saturating_add);
+    let transfer = Arc::new(Transfer { label: origin.name.clone(), size, done: 0.into() });
+    let warn = |message: String| terminal.warning(&message);
+    let download =
+        Download { source, entries, destination: &destination, target, progress: &transfer.done, warn: &warn };
+    let result = terminal.with_progress(&transfer, download.run(origin.storage)).await.explained()?;
+    terminal.close();
+
+    let counts =
+        json!({"files": result.files, "unchangedFiles": result.unchanged_files, "bytes": result.received_bytes});
+    summary.more.insert("download", counts);
+    let unchanged = match result.unchanged_files {
+        0 => String::new(),
+        count => format!("; {count} more were up to date"),
+    };
+    terminal.progress(&format!(
+        "copied {} ({}) to {}{unchanged}",
+        counted(result.files - result.unchanged_files, "file"),
+        ByteSize(result.received_bytes),
+        to.components().chain(target.components()).collect::<PathBuf>().display(),
+    ));
+    if result.failures.is_empty() {
+        return Ok(());
+    }
+    let first = result.failures[..result.failures.len().min(FAILURES_SHOWN)].join("\n  ");
+    let message = format!("cannot copy {} of {}:\n  {first}", counted(result.failures.len(), "path"), origin.name);
+    Err(Failure::new(message, "the same command again copies only what is missing"))
+}

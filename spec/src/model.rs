@@ -125,6 +125,8 @@ pub enum Nix {
 pub struct Python {
     /// A requirements file, or a project's `pyproject.toml`, `poetry.lock` or `setup.py`.
     pub requirements: String,
+    /// Whether the workflow names that file, or it was found.
+    pub is_named: bool,
     pub version: Option<String>,
     pub provided: Vec<String>,
     pub extras: Vec<String>,

@@ -134,9 +134,9 @@ fn an_old_uv_is_refused_with_the_version_that_is_needed() {
 
 #[test]
 fn a_lock_that_is_not_read_gets_a_warning_unless_the_file_to_read_is_named() {
-    for lock in ["app/poetry.lock", "app/pdm.lock", "app/Pipfile.lock", "app/pylock.toml", "uv.lock"] {
+    for lock in ["app/poetry.lock", "app/pdm.lock", "app/Pipfile.lock", "app/pylock.toml"] {
         let project = python_project("python: {}", "", []);
-        project.write("pyproject.toml", "[tool.uv.workspace]").write("app/pyproject.toml", "");
+        project.write("app/pyproject.toml", "");
         project.run("validate").ok().never_says("warning");
         project.write(lock, "").run("validate").ok().says("is not read: the packages come from requirements.txt");
         project.replace("podwright.yaml", "python: {}", "python: {requirements: requirements.txt}");
@@ -149,4 +149,16 @@ fn a_lock_that_is_not_read_gets_a_warning_unless_the_file_to_read_is_named() {
 fn a_variable_that_would_choose_other_versions_gets_a_warning() {
     let mut project = python_project("python: {}", "", []);
     project.set("UV_CONSTRAINT", "pins.txt").run("run").ok().says("UV_CONSTRAINT does not apply");
+}
+
+#[test]
+#[ignore = "needs uv and Python"]
+fn a_uv_workspaces_unread_lock_gets_a_warning_only_in_its_members() {
+    const WARNING: &str = "from requirements.txt, and not from its uv workspace's uv.lock";
+    let project = python_project("python: {}", "", []);
+    project.write("uv.lock", "").write("app/pyproject.toml", "[project]\nname = 'app'\nversion = '1'");
+    project.write("pyproject.toml", "[tool.uv.workspace]\nmembers = ['other']").run("run").ok().never_says(WARNING);
+    project.write("pyproject.toml", "[tool.uv]\nworkspace = {members = ['a*']}").run("run").ok().says(WARNING);
+    project.replace("podwright.yaml", "python: {}", "python: {requirements: requirements.txt}");
+    project.run("run").ok().never_says(WARNING);
 }

@@ -58,6 +58,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, folder: Option<&Path>) ->
     }
     Python {
         requirements,
+        is_named: named.is_some(),
         version: reader.value(fields.get("version"), values::python_version),
         provided: reader.values(fields.get("provided"), values::file_name),
         extras: reader.values(fields.get("extras"), values::file_name),
@@ -72,20 +73,10 @@ struct UnreadLock {
 
 fn unread_lock(folder: &Path, requirements: &str) -> Option<UnreadLock> {
     let has = |file: &str| folder.join(file).exists();
-    let is_member = has(PYPROJECT) && is_below_locked_workspace(folder);
-    if requirements == PYPROJECT && (has("uv.lock") || has("poetry.lock") || is_member) {
+    if requirements == PYPROJECT && (has("uv.lock") || has("poetry.lock")) {
         return None;
     }
-    if is_member {
-        return Some(UnreadLock { file: "the uv workspace's uv.lock", remedy: "set `requirements: pyproject.toml`" });
-    }
     OTHER_LOCKS.into_iter().find(|(file, _)| has(file)).map(|(file, remedy)| UnreadLock { file, remedy })
-}
-
-fn is_below_locked_workspace(folder: &Path) -> bool {
-    let Some(root) = folder.ancestors().skip(1).find(|above| above.join(PYPROJECT).exists()) else { return false };
-    let manifest = std::fs::read_to_string(root.join(PYPROJECT)).unwrap_or_default();
-    manifest.contains("tool.uv.workspace") && root.join("uv.lock").exists()
 }
 
 pub(super) fn is_conda_file(file: &str) -> bool {

@@ -15,7 +15,7 @@ use crate::builders::sources::Sources;
 use crate::builders::tool::without_logins;
 
 pub(super) const POETRY_LOCK: &str = "poetry.lock";
-const UV_LOCK: &str = "uv.lock";
+pub(super) const UV_LOCK: &str = "uv.lock";
 
 /// What decides the packages.
 pub(super) enum Dependencies {

@@ -101,7 +101,7 @@ impl Builder for Python {
     }
 
     fn warnings(&self, build: &WorkspaceBuild, facts: &Facts, pieces: &[Piece]) -> Vec<String> {
-        let mut warnings = unused_inputs(build, &facts.manifest);
+        let mut warnings = unused_inputs(build, self, &facts.manifest);
         if let Some(project) = &facts.manifest.own_project
             && let Some(required) = text_at(&project.table, "project.requires-python")
         {

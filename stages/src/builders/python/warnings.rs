@@ -7,8 +7,9 @@ use podwright_engine::{Failure, Tree};
 use podwright_spec::{Builder, Python};
 
 use super::install::dist_info_package;
-use super::manifest::Manifest;
+use super::manifest::{Manifest, UV_LOCK};
 use super::notes::Notes;
+use super::pyproject::{PYPROJECT, Project};
 use super::{InstalledPackages, package_name, provided_with};
 use crate::base::Base;
 use crate::builders::cached::WorkspaceBuild;
@@ -27,7 +28,7 @@ const RESOLVER_VARIABLES: [&str; 7] = [
 ];
 
 /// For what seems to decide the versions, and does not.
-pub(super) fn unused_inputs(build: &WorkspaceBuild, manifest: &Manifest) -> Vec<String> {
+pub(super) fn unused_inputs(build: &WorkspaceBuild, python: &Python, manifest: &Manifest) -> Vec<String> {
     let workspace = &build.workspace.name;
     let mut warnings = Vec::new();
     if let Some(lock) = &manifest.leftover_lock {
@@ -40,6 +41,13 @@ pub(super) fn unused_inputs(build: &WorkspaceBuild, manifest: &Manifest) -> Vec<
     if manifest.is_locked() {
         return warnings;
     }
+    if !python.is_named && is_member_of_locked_workspace(&build.workspace.path) {
+        let file = &python.requirements;
+        warnings.push(format!(
+            "workspace {workspace:?} takes its packages from {file}, and not from its uv workspace's {UV_LOCK}; \
+             set `requirements: {PYPROJECT}`, or `requirements: {file}` if that is right"
+        ));
+    }
     let passed = tool::environment(build);
     for (name, value) in &build.context.request.environment {
         if RESOLVER_VARIABLES.contains(&name.as_str()) && !value.is_empty() && !passed.contains_key(name) {
@@ -50,6 +58,11 @@ pub(super) fn unused_inputs(build: &WorkspaceBuild, manifest: &Manifest) -> Vec<
         }
     }
     warnings
+}
+
+fn is_member_of_locked_workspace(folder: &Path) -> bool {
+    folder.join(PYPROJECT).exists()
+        && Project::read(folder).workspace_root().is_some_and(|root| root.folder.join(UV_LOCK).exists())
 }
 
 /// Called for each image and not for each build, because one build serves all bases that have the same Python.

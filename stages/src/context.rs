@@ -1,14 +1,16 @@
 //! What the stages of one pass over a workflow share. All that they remember ends with the pass.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use podwright_engine::Store;
+use podwright_engine::{Digest, Store};
 use podwright_launch::{Capabilities, Delivery, capabilities};
 use podwright_oci::{BlobStream, Client};
 
 use crate::image::{Exporter, Packer, Uploader, with_progress};
+use crate::once::Once;
 use crate::request::{Goal, Request};
 use crate::session::Session;
 
@@ -23,7 +25,16 @@ pub(crate) struct Context {
     pub uploader: Option<Uploader>,
     pub exporter: Option<Exporter>,
     pub packer: Packer,
+    /// By workspace, and by the folder in which git was asked.
+    pub git_heads: Once<(String, PathBuf), Option<GitHead>>,
     warned: Mutex<HashSet<String>>,
+}
+
+/// Where a repository is, and a digest of what it has checked out.
+#[derive(Clone)]
+pub(crate) struct GitHead {
+    pub top: PathBuf,
+    pub state: Digest,
 }
 
 /// `None` if nothing is launched.
@@ -47,6 +58,7 @@ impl Context {
                 .map(|repository| Uploader::new(client.for_push(&repository), Arc::clone(&request.reporter))),
             exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
             packer: Packer::default(),
+            git_heads: Once::default(),
             warned: Mutex::default(),
             client,
             request,

@@ -146,7 +146,7 @@ pub(super) fn as_files_read(uv: &Uv, projects: &[ProjectFiles], paths: &BTreeSet
     }
     if uv.backend_read_git_history() || uv.backend_ran_a_program() {
         for checkout in projects.iter().filter_map(|files| files.checkout.as_ref()) {
-            add(&checkout.git_folder(), Some(checkout.state), FileKind::GitHistory);
+            add(&checkout.git_folder(), checkout.copied_state(), FileKind::GitHistory);
         }
     }
     files

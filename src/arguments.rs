@@ -36,6 +36,9 @@ pub(crate) struct Common {
     /// Replace a param's value
     #[arg(long, global = true, value_name = "NAME=VALUE")]
     pub set: Vec<String>,
+    /// Replace the values of a key, in every matrix that has it
+    #[arg(long, global = true, value_name = "KEY=VALUE,...")]
+    pub matrix: Vec<String>,
     /// The repository that images are pushed to
     #[arg(long, global = true, value_name = "REPO")]
     pub registry: Option<String>,
@@ -180,6 +183,9 @@ pub(crate) struct RunFlags {
     /// Take over that run's output folder
     #[arg(long, value_name = "RUN")]
     pub resume: Option<String>,
+    /// Let a finished run stand in for a needed job [default: its latest success]
+    #[arg(long, value_name = "JOB[=RUN]")]
+    pub from: Vec<String>,
     /// First cancel each job's other live runs
     #[arg(long)]
     pub replace: bool,
@@ -302,6 +308,7 @@ pub(crate) enum GraphFormat {
 pub(crate) enum CommonFlag {
     File,
     Set,
+    Matrix,
     Registry,
     Backend,
     Namespace,
@@ -310,13 +317,22 @@ pub(crate) enum CommonFlag {
 }
 
 impl CommonFlag {
-    const ALL: [Self; 7] =
-        [Self::File, Self::Set, Self::Registry, Self::Backend, Self::Namespace, Self::Context, Self::CacheDir];
+    const ALL: [Self; 8] = [
+        Self::File,
+        Self::Set,
+        Self::Matrix,
+        Self::Registry,
+        Self::Backend,
+        Self::Namespace,
+        Self::Context,
+        Self::CacheDir,
+    ];
 
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::File => "--file",
             Self::Set => "--set",
+            Self::Matrix => "--matrix",
             Self::Registry => "--registry",
             Self::Backend => "--backend",
             Self::Namespace => "--namespace",
@@ -331,6 +347,7 @@ impl Common {
         match flag {
             CommonFlag::File => self.file.is_some(),
             CommonFlag::Set => !self.set.is_empty(),
+            CommonFlag::Matrix => !self.matrix.is_empty(),
             CommonFlag::Registry => self.registry.is_some(),
             CommonFlag::Backend => self.backend.is_some(),
             CommonFlag::Namespace => self.namespace.is_some(),
@@ -343,11 +360,11 @@ impl Common {
 impl Arguments {
     /// The flags that are given and that the command never uses. Variables are not checked, as they serve many commands.
     pub(crate) fn unused_flags(&self) -> Vec<CommonFlag> {
-        use CommonFlag::{Backend, CacheDir, Context, File, Namespace, Registry, Set};
+        use CommonFlag::{Backend, CacheDir, Context, File, Matrix, Namespace, Registry, Set};
         let used: &[CommonFlag] = match self.command {
             Command::Run(_) | Command::Plan(_) | Command::Graph { .. } => &CommonFlag::ALL,
-            Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Registry, CacheDir],
-            Command::Validate => &[File, Set, Registry, Backend],
+            Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
+            Command::Validate => &[File, Set, Matrix, Registry, Backend],
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
                 &[File, Set, Backend, Namespace, Context]
             }

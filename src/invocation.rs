@@ -1,12 +1,12 @@
 //! One call of the program. A flag wins over its variable, and that over the workflow file.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
 use podwright_launch::{BackendSettings, capabilities, connect};
-use podwright_spec::{Backend, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
+use podwright_spec::{Backend, MatrixKey, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
 use podwright_stages::{Explain, check_image, check_repository};
 use tokio_util::sync::CancellationToken;
 
@@ -39,6 +39,28 @@ fn parse_param(pair: &str) -> Result<(String, String), Failure> {
     };
     // A script saved on Windows leaves a `\r` on its last argument.
     Ok((name.trim().to_owned(), value.trim_end_matches('\r').to_owned()))
+}
+
+fn parse_matrix_key(text: &str) -> Result<MatrixKey, Failure> {
+    let refuse = |fault: &str| {
+        Failure::misuse(format!("--matrix {text:?} {fault}"), "write --matrix KEY=VALUE,VALUE, as lr=0.1,0.03")
+    };
+    let (name, list) = text.trim_start_matches('\u{feff}').split_once('=').ok_or_else(|| refuse("has no `=`"))?;
+    if list.trim().starts_with('[') && list.trim().ends_with(']') {
+        return Err(refuse("has its values in brackets"));
+    }
+    let mut values = Vec::new();
+    let mut seen = HashSet::new();
+    for value in list.split(',').map(str::trim) {
+        if value.is_empty() {
+            return Err(refuse("has an empty value"));
+        }
+        if !seen.insert(value) {
+            return Err(refuse(&format!("has the value {value:?} twice")));
+        }
+        values.push(value.to_owned());
+    }
+    Ok(MatrixKey { name: name.trim().to_owned(), values })
 }
 
 /// A setting of the file that no flag or variable replaces. To go on without it would be to look in the wrong place.
@@ -115,7 +137,11 @@ impl Invocation {
     pub(crate) fn workflow(&self) -> Result<Workflow, Fatal> {
         let source = self.source()?;
         let params = self.param_pairs().map(parse_param).collect::<Result<_, _>>()?;
-        let workflow = podwright_spec::load(source, &Self::load_options(params))?;
+        let from_variable =
+            self.variable("PODWRIGHT_MATRIX").unwrap_or_default().lines().filter(|line| !line.trim().is_empty());
+        let keys = from_variable.chain(self.flags.matrix.iter().map(String::as_str));
+        let matrix = keys.map(parse_matrix_key).collect::<Result<_, _>>()?;
+        let workflow = podwright_spec::load(source, &Options { matrix, ..Self::load_options(params) })?;
         self.terminal.warnings(&Problems { source: workflow.source.clone(), list: workflow.warnings.clone() });
         Ok(workflow)
     }

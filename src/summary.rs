@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use podwright_engine::{Outcome, Report};
-use podwright_launch::{Backend, Cause, Fault, FaultKind, Manifests, RunRecord, RunState};
-use podwright_spec::{Job, Rank};
+use podwright_launch::{Backend, Cause, Fault, FaultKind, Manifests, RunRecord, RunState, Values};
+use podwright_spec::{Job, Matrix, Rank};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
 
@@ -74,6 +74,18 @@ pub(crate) struct JobSummary {
     /// One for each attempt that ended badly.
     pub causes: Vec<CauseSummary>,
     pub ranks: Vec<RankSummary>,
+    /// Of a cell.
+    #[serde(skip_serializing_if = "Matrix::is_empty")]
+    pub matrix: Matrix,
+    pub values: Values,
+    /// From its first rank's start to its end.
+    pub seconds: Option<f64>,
+    /// Whether `--from` chose this run in place of the job.
+    #[serde(rename = "stoodIn", skip_serializing_if = "std::ops::Not::not")]
+    pub stood_in: bool,
+    /// The runs that stood in for jobs upstream, by job.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub from: BTreeMap<String, String>,
 }
 
 #[derive(Serialize)]
@@ -130,6 +142,7 @@ fn as_word<S: Serializer>(state: &RunState, serializer: S) -> Result<S::Ok, S::E
 fn fault_word(fault: Fault) -> &'static str {
     match fault {
         Fault::Exit => "exit",
+        Fault::InvalidValues => "invalidValues",
         Fault::OutOfMemory => "outOfMemory",
         Fault::StorageLimit => "storageLimit",
         Fault::Stalled => "stalled",
@@ -197,7 +210,11 @@ fn ranks(ranks: &[Rank], image: impl Fn(usize) -> Option<String>) -> Vec<RankSum
 impl JobSummary {
     /// `images` has one for each of the job's shapes, or none at all.
     pub(crate) fn unlaunched(job: &Job, images: &[Option<String>]) -> Self {
-        Self { ranks: ranks(&job.ranks, |shape| images.get(shape).cloned().flatten()), ..Self::default() }
+        Self {
+            ranks: ranks(&job.ranks, |shape| images.get(shape).cloned().flatten()),
+            matrix: job.cell.as_ref().map(|cell| cell.matrix.clone()).unwrap_or_default(),
+            ..Self::default()
+        }
     }
 
     pub(crate) fn of_run(RunRecord { run, status }: &RunRecord, backend: &dyn Backend) -> Self {
@@ -209,7 +226,13 @@ impl JobSummary {
                 rank.exit_code = result.exit_code;
             }
         }
+        let stand_ins = run.upstream.iter().filter(|(_, upstream)| upstream.stood_in);
         Self {
+            matrix: run.plan.cell.as_ref().map(|cell| cell.matrix.clone()).unwrap_or_default(),
+            values: status.values.clone(),
+            seconds: status.started.zip(status.finished).map(|(from, to)| to.saturating_sub(from) as f64 / 1000.0),
+            stood_in: false,
+            from: stand_ins.map(|(job, upstream)| (job.clone(), upstream.name.clone())).collect(),
             run: Some(run.name.clone()),
             state: status.state(),
             attempts: status.attempt,

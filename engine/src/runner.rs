@@ -144,9 +144,10 @@ impl Runner {
             return Ok(StageResult::of_miss(reason, planned.found, planned.output));
         }
 
-        match self.cancel.run_until_cancelled(stage.wait_for_turn(digest, &mut facts)).await {
-            Some(turn) => turn?,
-            None => return Ok(StageResult::interrupted()),
+        self.cancel.run_until_cancelled(stage.wait_for_turn(digest, &mut facts)).await.transpose()?;
+        // A cancellation ends the stages before this one, and so may be what gave it its turn.
+        if self.cancel.is_cancelled() {
+            return Ok(StageResult::interrupted());
         }
         self.progress.started(id, &reason);
         let _lock = if S::WAITS { None } else { Some(self.store.lock(digest.0).await?) };

@@ -113,7 +113,7 @@ async fn check(
     let run = request.to_run(lookup.next_number, id);
     check_upstream(&run)?;
     for warning in backend.check(&run).await? {
-        observer.warn(warning);
+        observer.warn_once(warning);
     }
     let has_live_writer = lookup.other_live_runs.iter().any(|other| other.run.output == run.output);
     if run.is_resumed() && !has_live_writer && !backend.has_output(&run) {

@@ -26,6 +26,7 @@ mod shell;
 mod storage;
 mod stored;
 mod supervisor;
+mod values;
 
 pub use backend::{Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter};
 pub use backends::{
@@ -39,13 +40,14 @@ pub use internal::run_internal;
 pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};
 pub use lookup::{Decision, LaunchReason, RunLookup, SweepListing, SweepRuns, look_up};
-pub use needed::{NeededRuns, UpstreamRun};
+pub use needed::NeededRuns;
 pub use observer::{LogView, Observer};
 pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
-pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, Values, now};
+pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, UpstreamRun, now};
 pub use request::RunRequest;
 pub use retention::runs_still_needed;
 pub use storage::{Destination, Download, Downloaded, Entry, EntryKind, Storage, StorageOptions};
 pub use stored::{decode_plan, encode_plan};
 pub use supervisor::{RECOVERY_TIMEOUT, SuperviseOptions, supervise};
+pub use values::Values;

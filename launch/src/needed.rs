@@ -3,9 +3,9 @@
 
 use std::collections::BTreeMap;
 
-use podwright_spec::{Matrix, declared_name};
+use podwright_spec::declared_name;
 
-use crate::record::{Run, RunRecord, Values};
+use crate::record::{Run, RunRecord, UpstreamRun};
 
 /// The finished runs that a job builds on. All maps are by the name of a job or cell.
 #[derive(Clone, Default)]
@@ -16,15 +16,6 @@ pub struct NeededRuns {
     pub outputs: BTreeMap<String, String>,
     /// The runs of all jobs upstream. Release 0.1.0 passed none on.
     pub upstream: BTreeMap<String, UpstreamRun>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq)]
-pub struct UpstreamRun {
-    pub name: String,
-    pub matrix: Matrix,
-    pub values: Values,
-    /// Whether `--from` chose it.
-    pub stood_in: bool,
 }
 
 impl NeededRuns {

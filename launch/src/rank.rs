@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::values::{InvalidValues, Values};
+
 /// Milliseconds since 1970.
 pub(crate) type Millis = u64;
 
@@ -68,6 +70,8 @@ pub enum Recovery {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
     Exit,
+    /// Rank 0 exited with 0, and its `$PODWRIGHT_VALUES` is malformed or too large.
+    InvalidValues,
     OutOfMemory,
     /// It was evicted for passing its own limit on disk space.
     StorageLimit,
@@ -104,6 +108,8 @@ pub struct RankStatus {
     pub detail: String,
     pub node: Option<String>,
     pub exit_code: Option<i32>,
+    /// Only rank 0 has any, once it has succeeded.
+    pub(crate) values: Values,
     pub(crate) ended_at: Option<Millis>,
     /// For a rank that is disrupted or unreachable, the earliest moment at which that may have begun, if it is known.
     pub(crate) disrupted_at: Option<Millis>,
@@ -151,6 +157,7 @@ impl Fault {
             Self::Evicted | Self::Preempted | Self::Rejected | Self::Deleted | Self::NodeLost => FaultKind::Disruption,
             Self::Stalled => FaultKind::Stall,
             Self::Exit
+            | Self::InvalidValues
             | Self::OutOfMemory
             | Self::StorageLimit
             | Self::CannotStart
@@ -164,13 +171,14 @@ impl Fault {
     pub fn broadly(self) -> Self {
         match self {
             Self::Preempted | Self::Rejected | Self::StorageLimit => Self::Evicted,
+            Self::InvalidValues => Self::Exit,
             other => other,
         }
     }
 
     /// Whether another attempt may end differently.
     pub(crate) fn is_worth_a_restart(self) -> bool {
-        !matches!(self, Self::CannotStart | Self::Refused | Self::StartTimeout | Self::Timeout)
+        !matches!(self, Self::InvalidValues | Self::CannotStart | Self::Refused | Self::StartTimeout | Self::Timeout)
     }
 }
 
@@ -182,6 +190,7 @@ impl RankStatus {
             detail: String::new(),
             node: None,
             exit_code: None,
+            values: Values::new(),
             ended_at: None,
             disrupted_at: None,
             alive: true,
@@ -189,6 +198,20 @@ impl RankStatus {
             stopping: None,
             since: 0,
             blocked_for: Duration::ZERO,
+        }
+    }
+
+    /// For a rank that has exited with 0. Only rank 0's file counts.
+    pub(crate) fn take_values(&mut self, read: impl FnOnce() -> Result<Values, InvalidValues>) {
+        if self.id.rank != 0 {
+            return;
+        }
+        match read() {
+            Ok(values) => self.values = values,
+            Err(InvalidValues(detail)) => {
+                self.state = RankState::Failed(Fault::InvalidValues);
+                self.detail = detail;
+            }
         }
     }
 

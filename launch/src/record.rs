@@ -5,16 +5,15 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use podwright_spec::Matrix;
+
 use crate::names::{shorten, with_suffix};
-use crate::needed::UpstreamRun;
 use crate::plan::{Gang, JobPlan};
 use crate::rank::{Fault, Millis, RankId, RankState, RankStatus};
+use crate::values::Values;
 
 /// Avoiding every node that was ever blamed would, in a long run, avoid them all.
 const NODES_AVOIDED: usize = 3;
-
-/// What rank 0 wrote to `$PODWRIGHT_VALUES`, by name.
-pub type Values = BTreeMap<String, String>;
 
 pub fn now() -> Millis {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, |since| since.as_millis() as Millis)
@@ -46,6 +45,16 @@ pub struct Run {
     /// The runs of all jobs upstream, by job.
     pub upstream: BTreeMap<String, UpstreamRun>,
     pub git: Option<Git>,
+}
+
+/// A finished run that another builds on.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct UpstreamRun {
+    pub name: String,
+    pub matrix: Matrix,
+    pub values: Values,
+    /// Whether `--from` chose it.
+    pub stood_in: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -114,7 +123,7 @@ pub struct RunStatus {
     pub helper_restarts: BTreeMap<usize, HelperRestart>,
     /// What is known of this attempt's ranks, by rank.
     pub ranks: BTreeMap<usize, RankResult>,
-    /// Those of this attempt, once rank 0 has succeeded.
+    /// What rank 0 of this attempt wrote to `$PODWRIGHT_VALUES`, once it has succeeded.
     pub values: Values,
 }
 
@@ -203,6 +212,7 @@ impl Cause {
         let event = match (self.fault, self.exit_code) {
             (Fault::Exit, Some(code)) => format!("exited with code {code}"),
             (Fault::Exit, None) => "failed".to_owned(),
+            (Fault::InvalidValues, _) => "left $PODWRIGHT_VALUES unusable".to_owned(),
             (Fault::OutOfMemory, _) => "ran out of memory".to_owned(),
             (Fault::StorageLimit, _) => "passed its limit on disk space".to_owned(),
             (Fault::Stalled, _) => format!(
@@ -299,6 +309,7 @@ impl RunStatus {
             // A rank that is told to stop may exit with 0, which is no success.
             if rank.state == RankState::Succeeded && self.phase == Phase::Launched {
                 result.succeeded = true;
+                self.values.extend(rank.values.clone());
             }
         }
     }

@@ -9,6 +9,7 @@ mod init;
 mod logs;
 mod pipeline;
 mod runs;
+mod stand_ins;
 
 use std::path::Path;
 
@@ -85,8 +86,12 @@ fn validate(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal>
         workflow.check_for(capabilities(backend).needs(), &workflow.jobs)?;
     }
     summary.jobs.extend(workflow.jobs.iter().map(|job| (job.name.clone(), JobSummary::unlaunched(job, &[]))));
-    let jobs: Vec<String> =
-        workflow.jobs.iter().map(|job| format!("{} ({})", job.name, counted(job.ranks.len(), "rank"))).collect();
+    let mut jobs = Vec::new();
+    for group in workflow.jobs.chunk_by(|a, b| a.declared_name() == b.declared_name()) {
+        let job = &group[0];
+        let size = if job.cell.is_some() { counted(group.len(), "cell") } else { counted(job.ranks.len(), "rank") };
+        jobs.push(format!("{} ({size})", job.declared_name()));
+    }
     invocation.terminal.progress(&format!("{} is valid: {}", workflow.source.path.display(), jobs.join(", ")));
     Ok(())
 }

@@ -1,20 +1,21 @@
 //! The commands that run or plan the workflow's stages.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::io::Write;
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Outcome as StageOutcome, Report};
 use podwright_launch::{Backend, RunRecord, RunState, capabilities};
-use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow};
+use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow, declared_name};
 use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
 
+use super::stand_ins;
 use super::{runs, show};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::fatal::Fatal;
 use crate::invocation::{Invocation, own_program};
 use crate::summary::{JobSummary, RenderedObjects, Summary};
-use crate::terminal::{draw_graph, stage_table};
+use crate::terminal::{cell_of_stage, counted, draw_graph, fold_graph, fold_stages, stage_table};
 
 fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<Request, Fatal> {
     request_for(invocation, invocation.workflow()?, flags, summary)
@@ -48,30 +49,55 @@ fn request_for(
 async fn launch_request(invocation: &Invocation, mut flags: RunFlags, summary: &mut Summary) -> Result<Request, Fatal> {
     let mut workflow = invocation.workflow()?;
     workflow.append_arguments(&mut flags.build.jobs, &flags.arguments)?;
-    let named: HashSet<String> = flags.build.jobs.iter().cloned().collect();
-    let request = request_for(invocation, workflow, flags.build, summary)?;
+    let names = flags.build.jobs.clone();
+    let mut request = request_for(invocation, workflow, flags.build, summary)?;
     let workflow = &request.workflow;
     let kind = invocation.backend_kind(workflow)?;
-    workflow.check_for(capabilities(kind).needs(), &request.jobs)?;
+    if flags.from.is_empty() {
+        workflow.check_for(capabilities(kind).needs(), &request.jobs)?;
+    }
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
+    let mut stand_ins = BTreeMap::new();
+    if !flags.from.is_empty() {
+        let selection = stand_ins::select(workflow, &names, &flags.from, &*backend, &invocation.terminal).await?;
+        workflow.check_for(capabilities(kind).needs(), &selection.jobs)?;
+        request.jobs = selection.jobs;
+        stand_ins = selection.stand_ins;
+    }
     let mut resume = None;
     if let Some(name) = &flags.resume {
         let record = runs::load(invocation, &*backend, kind, name).await?;
         check_resume(&record, workflow, &request.jobs, flags.replace, &*backend)?;
         resume = Some(record);
     }
-    let is_named = |job: &&Job| flags.rerun && (named.is_empty() || named.contains(&job.name));
-    let rerun = request.jobs.iter().filter(is_named).map(|job| job.name.clone()).collect();
-    let launching = Launching {
-        kind,
-        backend,
-        rerun,
-        resume,
-        stand_ins: Default::default(),
-        replace: flags.replace,
-        detach: flags.detach,
-    };
+    if flags.detach {
+        check_detach(&request.jobs)?;
+    }
+    let mut rerun = HashSet::new();
+    if flags.rerun {
+        rerun.extend(workflow.named(&names)?.into_iter().map(|job| job.name.clone()));
+    }
+    let launching = Launching { kind, backend, rerun, resume, stand_ins, replace: flags.replace, detach: flags.detach };
     Ok(Request { goal: Goal::Launch(Arc::new(launching)), ..request })
+}
+
+/// Once the command has returned, nothing would start the cells that wait for a slot.
+fn check_detach(jobs: &[Job]) -> Result<(), Failure> {
+    let needed: HashSet<&String> = jobs.iter().flat_map(|job| &job.needs).collect();
+    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
+    for job in jobs {
+        *counts.entry(job.declared_name()).or_default() += 1;
+    }
+    for job in jobs.iter().filter(|job| !needed.contains(&job.name)) {
+        let name = job.declared_name();
+        let limit = job.cell.as_ref().and_then(|cell| cell.max_parallel);
+        if let Some(limit) = limit.filter(|limit| counts[name] > *limit as usize) {
+            let message =
+                format!("--detach cannot keep the {} cells of {name} to `maxParallel: {limit}`", counts[name]);
+            return Err(Failure::misuse(message, "`podwright submit` starts each in its turn, and returns at once"));
+        }
+    }
+    Ok(())
 }
 
 fn check_resume(
@@ -103,6 +129,13 @@ fn check_resume(
 async fn perform(request: Request, summary: &mut Summary) -> Result<Outcome, Fatal> {
     let backend = if let Goal::Launch(launching) = &request.goal { Some(Arc::clone(&launching.backend)) } else { None };
     summary.is_worth_a_page = !request.only_plan;
+    if let Goal::Launch(launching) = &request.goal {
+        for (job, record) in &launching.stand_ins {
+            summary
+                .jobs
+                .insert(job.clone(), JobSummary { stood_in: true, ..JobSummary::of_run(record, &*launching.backend) });
+        }
+    }
     let outcome = execute(&Session::open(&request)?, request).await?;
     summary.uploaded_bytes = outcome.uploaded_bytes;
     summary.stages = outcome.stages.iter().map(Into::into).collect();
@@ -125,14 +158,28 @@ async fn perform(request: Request, summary: &mut Summary) -> Result<Outcome, Fat
     Ok(outcome)
 }
 
-/// Stages that fail in the same words are reported once.
+/// Stages that fail in the same words are reported once, and of a sweep's failed cells only the first few.
 fn failures(stages: &[Report]) -> Result<(), Fatal> {
+    const MOST_CELLS_EXPLAINED: usize = 3;
     let mut messages = HashSet::new();
     let mut failures = Vec::new();
-    for failure in stages.iter().filter_map(|stage| stage.failure.as_ref()) {
-        if messages.insert(&failure.message) {
-            failures.push(failure.clone());
+    let mut failed_cells: BTreeMap<&str, usize> = BTreeMap::new();
+    for stage in stages {
+        let Some(failure) = stage.failure.as_ref().filter(|failure| messages.insert(&failure.message)) else {
+            continue;
+        };
+        if let Some(cell) = cell_of_stage(&stage.id) {
+            let count = failed_cells.entry(declared_name(cell)).or_default();
+            *count += 1;
+            if *count > MOST_CELLS_EXPLAINED {
+                continue;
+            }
         }
+        failures.push(failure.clone());
+    }
+    for (job, count) in failed_cells.into_iter().filter(|(_, count)| *count > MOST_CELLS_EXPLAINED) {
+        let message = format!("{} of {job} failed", counted(count - MOST_CELLS_EXPLAINED, "more cell"));
+        failures.push(Failure::new(message, "`podwright status RUN` gives a run's cause, and --json every cell's"));
     }
     if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
 }
@@ -142,6 +189,9 @@ async fn perform_and_report(
     request: Request,
     summary: &mut Summary,
 ) -> Result<Outcome, Fatal> {
+    if matches!(request.goal, Goal::Launch(_)) {
+        invocation.terminal.expect_cells(&request.jobs);
+    }
     let outcome = perform(request, summary).await?;
     invocation.terminal.closing_table(summary);
     failures(&outcome.stages).map(|()| outcome)
@@ -197,7 +247,8 @@ async fn plan_stages(invocation: &Invocation, flags: RunFlags, summary: &mut Sum
 pub(super) async fn plan(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let stages = plan_stages(invocation, flags, summary).await?;
     if !invocation.json {
-        invocation.terminal.print(&stage_table(&summary.stages, true));
+        let rows = if invocation.terminal.shows_every_cell() { &summary.stages } else { &fold_stages(&summary.stages) };
+        invocation.terminal.print(&stage_table(rows, true));
     }
     failures(&stages)
 }
@@ -213,6 +264,7 @@ pub(super) async fn graph(
     for stage in stages.iter().filter(|stage| stage.failure.is_some()) {
         invocation.terminal.warning(&format!("{}: {}", stage.id, stage.reason));
     }
+    let stages = if invocation.terminal.shows_every_cell() { stages } else { fold_graph(&stages) };
     show(invocation, summary, draw_graph(&stages, format));
     Ok(())
 }

@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 
 use podwright_engine::{Outcome, Report};
 
+use super::phrases::outcome_word;
 use super::printable;
-use super::tables::outcome_word;
 use crate::arguments::GraphFormat;
 
 /// A deeper tree goes on at the left margin. Otherwise the indentation of a long chain would grow with its square.

@@ -1,4 +1,4 @@
-//! The live view: the stages at work, transfers with their rates, and ranks that are not running yet.
+//! The live view: the stages at work, transfers with their rates, ranks that are not running yet, and sweeps.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,11 +7,15 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use console::{style, truncate_str};
+use podwright_engine::Report;
 use podwright_launch::{Phase, RankState, RankStatus, RunRecord};
+use podwright_spec::declared_name;
 use podwright_stages::Transfer;
 
+use super::cells::cell_of_stage;
 use super::phrases::{activity, duration, time_limit};
 use super::printable;
+use super::sweep_view::SweepView;
 use super::wrap::wrap;
 
 const SPINNER: [char; 10] = ['⠋', '⠙', '⠹', '⠸', '⠼', '⠴', '⠦', '⠧', '⠇', '⠏'];
@@ -25,6 +29,8 @@ pub(super) struct Live {
     transfers: BTreeMap<String, TransferGroup>,
     /// By job. Empty while all ranks run, which leaves the screen to their output.
     runs: BTreeMap<String, Vec<String>>,
+    /// By the swept job's name.
+    sweeps: BTreeMap<String, SweepView>,
 }
 
 struct ActiveStage {
@@ -41,7 +47,18 @@ struct TransferGroup {
 }
 
 impl Live {
+    fn sweep_of(&mut self, cell: &str) -> &mut SweepView {
+        self.sweeps.entry(declared_name(cell).to_owned()).or_default()
+    }
+
+    pub(super) fn expect_cell(&mut self, cell: &str) {
+        self.sweep_of(cell).expect(cell);
+    }
+
     pub(super) fn start(&mut self, id: &str, reason: &str) {
+        if let Some(cell) = cell_of_stage(id) {
+            return self.sweep_of(cell).start(cell);
+        }
         self.stages.push(ActiveStage { id: id.to_owned(), began: Instant::now(), last_line: reason.to_owned() });
     }
 
@@ -51,7 +68,14 @@ impl Live {
         }
     }
 
-    pub(super) fn finish(&mut self, id: &str) {
+    pub(super) fn finish(&mut self, report: &Report) {
+        match cell_of_stage(&report.id) {
+            Some(cell) => self.sweep_of(cell).finish(cell, report),
+            None => self.hide_stage(&report.id),
+        }
+    }
+
+    fn hide_stage(&mut self, id: &str) {
         self.stages.retain(|stage| stage.id != id);
     }
 
@@ -63,7 +87,11 @@ impl Live {
             .push(Arc::clone(transfer));
     }
 
-    pub(super) fn show_run(&mut self, RunRecord { run, status }: &RunRecord, ranks: &[RankStatus]) {
+    pub(super) fn show_run(&mut self, record: &RunRecord, ranks: &[RankStatus]) {
+        let RunRecord { run, status } = record;
+        if run.plan.cell.is_some() {
+            return self.sweep_of(&run.plan.job).show_run(record, ranks);
+        }
         // Ranks that do the same share a line.
         let mut groups: BTreeMap<String, Vec<usize>> = BTreeMap::new();
         let mut is_settled = status.phase == Phase::Launched;
@@ -82,7 +110,7 @@ impl Live {
             }
         }
         self.runs.insert(run.plan.job.clone(), lines);
-        self.finish(&format!("launch:{}", run.plan.job));
+        self.hide_stage(&format!("launch:{}", run.plan.job));
     }
 
     pub(super) fn draw(&mut self, frame: usize, rows: usize, columns: usize) -> String {
@@ -110,6 +138,14 @@ impl Live {
             for line in &run[1..] {
                 lines.extend(wrap(&printable(line), 4, Some(columns)).lines().take(3).map(str::to_owned));
             }
+        }
+        for (job, sweep) in &self.sweeps {
+            let mark = if sweep.is_at_work() { spinner.to_string() } else { " ".to_owned() };
+            lines.push(format!("{mark} {job}: {}", sweep.counts()));
+        }
+        // After all the counts, which a short terminal must not lose.
+        for line in self.sweeps.values().flat_map(SweepView::troubles) {
+            lines.extend(wrap(&printable(&line), 4, Some(columns)).lines().take(2).map(str::to_owned));
         }
         // A stage is announced once its inputs are read, and reading large ones takes a while.
         if lines.is_empty() && self.runs.is_empty() && frame >= FRAMES_BEFORE_SPINNER {
@@ -140,8 +176,35 @@ mod tests {
         assert_eq!(live.draw(0, 1, 80).lines().count(), 1);
 
         drop(transfer);
-        live.finish("build:loader");
+        live.hide_stage("build:loader");
         assert_eq!(live.draw(0, 10, 80), "");
         assert!(live.draw(FRAMES_BEFORE_SPINNER, 10, 80).ends_with("working"));
+    }
+
+    #[test]
+    fn a_sweep_is_counts_and_the_cells_that_need_attention() {
+        let mut live = Live::default();
+        let id = |seed: usize| format!("launch:train[seed={seed}]");
+        for seed in 0..1000 {
+            live.expect_cell(&format!("train[seed={seed}]"));
+        }
+        for seed in 0..100 {
+            live.start(&id(seed), "first run");
+        }
+        for seed in 0..90 {
+            live.finish(&Report {
+                id: id(seed),
+                kind: "launch",
+                outcome: if seed < 7 { podwright_engine::Outcome::Failed } else { podwright_engine::Outcome::Cached },
+                reason: "over the quota".to_owned(),
+                elapsed: std::time::Duration::ZERO,
+                failure: None,
+                after: Vec::new(),
+            });
+        }
+        let view = live.draw(0, 20, 80);
+        let lines: Vec<&str> = view.lines().collect();
+        assert!(lines[0].ends_with("train: 7 failed, 10 starting, 900 waiting, 83 cached"), "{view}");
+        assert_eq!((lines[1], lines[6], lines.len()), ("  train[seed=0]: over the quota", "  and 2 more", 7));
     }
 }

@@ -1,5 +1,7 @@
 //! Everything that is shown. Ranks' output goes to stdout and all else to stderr; a closed pipe is never an error.
 
+mod cells;
+mod columns;
 mod diagnostics;
 mod graph;
 mod live;
@@ -8,6 +10,8 @@ mod phrases;
 mod rank_output;
 mod raw_mode;
 mod step_summary;
+mod sweep_table;
+mod sweep_view;
 mod tables;
 mod wrap;
 
@@ -22,10 +26,11 @@ use indicatif::{ProgressBar, ProgressStyle};
 use parking_lot::Mutex;
 use podwright_engine::{Outcome, Progress, Report};
 use podwright_launch::{Observer, Phase, RankState, RankStatus, Run, RunRecord};
-use podwright_spec::Problems;
+use podwright_spec::{Job, Problems};
 use podwright_stages::{Reporter, Transfer};
 use tokio_util::sync::CancellationToken;
 
+pub(crate) use self::cells::{cell_of_stage, fold_graph, fold_stages};
 pub(crate) use self::graph::draw_graph;
 use self::live::Live;
 use self::output::{Output, Stream, WriteError};
@@ -176,10 +181,22 @@ impl Terminal {
         });
     }
 
+    /// Lets the live view count the cells that have not started.
+    pub(crate) fn expect_cells(&self, jobs: &[Job]) {
+        let mut live = self.live.lock();
+        for job in jobs.iter().filter(|job| job.cell.is_some()) {
+            live.expect_cell(&job.name);
+        }
+    }
+
+    pub(crate) fn shows_every_cell(&self) -> bool {
+        self.verbosity == Verbosity::Verbose
+    }
+
     pub(crate) fn closing_table(&self, summary: &Summary) {
         self.close();
         if self.verbosity >= Verbosity::Normal {
-            self.write_error(&tables::closing(summary));
+            self.write_error(&tables::closing(summary, self.shows_every_cell()));
         }
     }
 }
@@ -227,7 +244,7 @@ impl Progress for Terminal {
     }
 
     fn finished(&self, report: &Report) {
-        self.live.lock().finish(&report.id);
+        self.live.lock().finish(report);
         if report.outcome == Outcome::Failed && report.kind != "launch" {
             self.plain_progress(&format!("{}: failed", report.id));
         }
@@ -276,6 +293,12 @@ impl Observer for Terminal {
 
     fn warn(&self, message: String) {
         self.warning(&message);
+    }
+
+    fn warn_once(&self, message: String) {
+        if self.is_first_mention(message.clone()) {
+            self.warning(&message);
+        }
     }
 
     async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>) {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use podwright_engine::Outcome;
 use podwright_launch::{
     Blocker, Cause, Fault, FaultKind, Gang, HelperRestart, RECOVERY_TIMEOUT, RankState, RankStatus, Recovery, Run,
     RunStatus,
@@ -19,6 +20,17 @@ pub(super) fn duration(duration: Duration) -> String {
         seconds @ 60..3600 => format!("{}m{:02}s", seconds / 60, seconds % 60),
         seconds @ 3600..172_800 => format!("{}h{:02}m", seconds / 3600, seconds % 3600 / 60),
         seconds => format!("{}d", seconds / 86_400),
+    }
+}
+
+pub(super) fn outcome_word(outcome: Outcome, is_plan: bool) -> &'static str {
+    match outcome {
+        Outcome::Ran if is_plan => "will run",
+        Outcome::Ran => "ran",
+        Outcome::Cached => "cached",
+        Outcome::Failed => "failed",
+        Outcome::Skipped => "skipped",
+        Outcome::Undecided => "undecided",
     }
 }
 

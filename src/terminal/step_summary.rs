@@ -5,9 +5,9 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 
-use super::phrases::counted;
+use super::cells::fold_stages;
+use super::phrases::{counted, outcome_word};
 use super::printable;
-use super::tables::outcome_word;
 use crate::summary::Summary;
 
 /// Keeps users' text from being read as Markdown or HTML.
@@ -20,12 +20,17 @@ pub(crate) fn append_step_summary(path: &Path, summary: &Summary) -> std::io::Re
     let mut page = format!("### Podwright: {} {}\n\n", summary.workflow.as_deref().unwrap_or_default(), summary.status);
     for (name, job) in &summary.jobs {
         let Some(run) = &job.run else { continue };
+        let mut values = String::new();
+        for (name, value) in &job.values {
+            values += &escaped(&format!(", {name}={value}"));
+        }
         let commit = job
             .git
             .as_ref()
             .map(|git| format!(", commit {:.12}{}", git.commit, if git.dirty { " (dirty)" } else { "" }));
         page += &format!(
-            "- **{name}** {}: run `{run}`, {}{}\n",
+            "- **{}** {}: run `{run}`, {}{}{values}\n",
+            escaped(name),
             job.state,
             counted(job.attempts as usize, "attempt"),
             commit.unwrap_or_default()
@@ -33,7 +38,7 @@ pub(crate) fn append_step_summary(path: &Path, summary: &Summary) -> std::io::Re
     }
     if !summary.stages.is_empty() {
         page += "\n| stage | result | seconds | why |\n| --- | --- | ---: | --- |\n";
-        for stage in &summary.stages {
+        for stage in &fold_stages(&summary.stages) {
             let reason = escaped(&stage.reason).replace('\n', " ");
             page += &format!(
                 "| {} | {} | {:.1} | {reason} |\n",

@@ -4,50 +4,16 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use console::{Style, Term, measure_text_width};
+use console::{Style, Term};
 use podwright_engine::Outcome;
 use podwright_launch::{Phase, RankState, RankStatus, RunRecord, RunState, now};
 
-use super::phrases::{activity, duration, helper_restart};
+use super::cells::fold_stages;
+use super::columns::columns;
+use super::phrases::{activity, duration, helper_restart, outcome_word};
 use super::printable;
-use super::wrap::{width_of, wrap};
+use super::sweep_table::{shown, sweep_tables};
 use crate::summary::{StageSummary, Summary};
-
-/// Pads each column but the last to its widest cell. The last wraps within the terminal that shows it.
-fn columns(rows: &[Vec<String>], terminal: &Term) -> String {
-    const GAP: usize = 2;
-    let mut widths = vec![0; rows.first().map_or(0, Vec::len)];
-    for row in rows {
-        for (width, cell) in widths.iter_mut().zip(row) {
-            *width = (*width).max(measure_text_width(cell) + GAP);
-        }
-    }
-    let terminal_width = width_of(terminal);
-    let mut text = String::new();
-    for row in rows {
-        let Some((last, others)) = row.split_last() else { continue };
-        let mut line = String::new();
-        for (cell, width) in others.iter().zip(&widths) {
-            line += cell;
-            line += &" ".repeat(width - measure_text_width(cell));
-        }
-        line += &wrap(last, measure_text_width(&line), terminal_width);
-        text += line.trim_end();
-        text.push('\n');
-    }
-    text
-}
-
-pub(super) fn outcome_word(outcome: Outcome, is_plan: bool) -> &'static str {
-    match outcome {
-        Outcome::Ran if is_plan => "will run",
-        Outcome::Ran => "ran",
-        Outcome::Cached => "cached",
-        Outcome::Failed => "failed",
-        Outcome::Skipped => "skipped",
-        Outcome::Undecided => "undecided",
-    }
-}
 
 /// A plan goes to stdout, and a result to stderr.
 pub(crate) fn stage_table(stages: &[StageSummary], is_plan: bool) -> String {
@@ -71,15 +37,18 @@ pub(crate) fn stage_table(stages: &[StageSummary], is_plan: bool) -> String {
     columns(&stages.iter().map(row).collect::<Vec<_>>(), &if is_plan { Term::stdout() } else { Term::stderr() })
 }
 
-pub(super) fn closing(summary: &Summary) -> String {
-    let mut text = format!("\n{}", stage_table(&summary.stages, false));
+pub(super) fn closing(summary: &Summary, shows_every_cell: bool) -> String {
+    let stages = if shows_every_cell { &summary.stages } else { &fold_stages(&summary.stages) };
+    let mut text = format!("\n{}", stage_table(stages, false));
     if !summary.stages.is_empty() && summary.uploaded_bytes > 0 {
         text += &format!("uploaded {}\n", ByteSize(summary.uploaded_bytes));
     }
-    for job in summary.jobs.values() {
+    let is_one_run = summary.jobs.len() == 1;
+    for job in summary.jobs.values().filter(|job| is_one_run || job.matrix.is_empty()) {
         let Some(run) = &job.run else { continue };
         let attempts = if job.attempts > 1 { format!(" after {} attempts", job.attempts) } else { String::new() };
         text += &match job.state {
+            _ if job.stood_in => format!("run {run} stood in\n"),
             RunState::Pending | RunState::Running => {
                 format!("run {run} is launched; see `podwright status` and `podwright logs`\n")
             }
@@ -90,6 +59,12 @@ pub(super) fn closing(summary: &Summary) -> String {
         {
             text += &format!("  output: {folder}\n");
         }
+        for (name, value) in &job.values {
+            text += &format!("  {name}={}\n", shown(Some(value)));
+        }
+    }
+    if !is_one_run {
+        text += &sweep_tables(summary, &Term::stderr());
     }
     text
 }

@@ -19,6 +19,7 @@ mod reach;
 mod restart_policy;
 mod soak;
 mod starts;
+mod sweeps;
 mod unattended;
 
 use std::io::Write;

@@ -16,7 +16,9 @@ mod plans;
 mod reach;
 mod restart_policy;
 mod stopping;
+mod sweeps;
 mod unattended;
+mod values;
 
 use harness::Project;
 

@@ -20,6 +20,10 @@ pub trait Observer: Send + Sync {
     fn changed(&self, record: &RunRecord, ranks: &[RankStatus]);
     fn note(&self, message: String);
     fn warn(&self, message: String);
+    /// For what each cell of a sweep would repeat.
+    fn warn_once(&self, message: String) {
+        self.warn(message);
+    }
     /// Whole lines, each ending in `\n` or `\r`.
     async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>);
 }

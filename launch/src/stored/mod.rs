@@ -18,9 +18,8 @@ use self::gang::StoredGang;
 use self::status::StoredStatus;
 use crate::error::Error;
 use crate::names::is_name;
-use crate::needed::UpstreamRun;
 use crate::plan::{JobPlan, SupervisorImage};
-use crate::record::{Git, Run, RunStatus};
+use crate::record::{Git, Run, RunStatus, UpstreamRun};
 
 pub(crate) use self::status::StoredFault;
 

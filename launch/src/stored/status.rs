@@ -56,6 +56,7 @@ pub(crate) struct StoredFault(#[serde(with = "FaultWords")] pub Fault);
 #[serde(remote = "Fault", rename_all = "camelCase")]
 enum FaultWords {
     Exit,
+    InvalidValues,
     OutOfMemory,
     StorageLimit,
     Stalled,

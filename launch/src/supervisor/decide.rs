@@ -186,6 +186,7 @@ impl Attempt<'_> {
                 disruptions: self.status.disruptions + u32::from(self.was_disrupted()),
                 helper_restarts: BTreeMap::new(),
                 ranks: BTreeMap::new(),
+                values: BTreeMap::new(),
                 ..self.next()
             },
         })

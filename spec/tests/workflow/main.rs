@@ -6,6 +6,7 @@ mod import;
 mod import_train_job;
 mod launchers;
 mod limits;
+mod matrices;
 mod merging;
 mod refusals;
 mod typing;

@@ -1,7 +1,7 @@
 //! What the user is told of a run that has not succeeded.
 
 use podwright_engine::Failure;
-use podwright_launch::{Cause, FaultKind, Gang, RunRecord, RunState, capabilities};
+use podwright_launch::{Cause, Fault, FaultKind, Gang, RunRecord, RunState, capabilities};
 use podwright_spec::Restarts;
 
 /// `None` for a run that has succeeded.
@@ -16,7 +16,7 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
             for line in &cause.last_lines {
                 message += &format!("\n  | {line}");
             }
-            let mut hints = Vec::from_iter(why_not_restarted(run.gang(), cause));
+            let mut hints = Vec::from_iter(remedy(run.gang(), cause));
             if let Some(rank) = cause.rank
                 && (cause.exit_code.is_some() || cause.fault.kind() == FaultKind::Stall)
             {
@@ -33,7 +33,10 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
     }
 }
 
-fn why_not_restarted(gang: &Gang, cause: &Cause) -> Option<String> {
+fn remedy(gang: &Gang, cause: &Cause) -> Option<String> {
+    if cause.fault == Fault::InvalidValues {
+        return Some("write `name=value` lines there, and keep anything larger in $PODWRIGHT_OUTPUT".to_owned());
+    }
     if gang.is_fatal(cause.fault, cause.exit_code) {
         return Some("`fatalExitCodes` has this code, so the gang does not restart".to_owned());
     }

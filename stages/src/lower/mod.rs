@@ -5,6 +5,7 @@ mod images;
 mod launches;
 mod own_image;
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use podwright_engine::{Execution, Failure, Graph};
@@ -28,8 +29,11 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     let mut graph = Graph::default();
     let mut images = ImageStages::new(&context)?;
     let mut jobs = Vec::new();
+    let mut declared_names = HashSet::new();
     for job in &request.jobs {
-        jobs.push(Arc::new(add_builds(&context, &mut graph, &mut images, job)?));
+        // A sweep's images are named after the job, apart from those that only its later cells have.
+        let label = if declared_names.insert(job.declared_name()) { job.declared_name() } else { &job.name };
+        jobs.push(Arc::new(add_builds(&context, &mut graph, &mut images, job, label)?));
     }
     let mut launches = None;
     if let Goal::Launch(launching) = &request.goal {
@@ -67,9 +71,15 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     Ok(outcome)
 }
 
-fn add_builds(context: &Context, graph: &mut Graph, images: &mut ImageStages, job: &Job) -> Result<JobBuilds, Failure> {
+fn add_builds(
+    context: &Context,
+    graph: &mut Graph,
+    images: &mut ImageStages,
+    job: &Job,
+    label: &str,
+) -> Result<JobBuilds, Failure> {
     let mut shapes = Vec::new();
-    for (shape, name) in job.shapes.iter().zip(shape_names(job)) {
+    for (shape, name) in job.shapes.iter().zip(shape_names(job, label)) {
         if context.delivery() == Some(Delivery::Files) {
             let builds = images.local_files(graph, &shape.image);
             let mut exported_image = None;
@@ -85,13 +95,13 @@ fn add_builds(context: &Context, graph: &mut Graph, images: &mut ImageStages, jo
 }
 
 /// In stage ids, a shape is named after the first rank that has it.
-fn shape_names(job: &Job) -> Vec<String> {
+fn shape_names(job: &Job, label: &str) -> Vec<String> {
     let mut names = vec![String::new(); job.shapes.len()];
     for rank in &job.ranks {
         if names[rank.shape].is_empty() {
             names[rank.shape] = match rank.index {
-                0 => format!("{}/{}", job.name, rank.role),
-                index => format!("{}/{}[{index}]", job.name, rank.role),
+                0 => format!("{label}/{}", rank.role),
+                index => format!("{label}/{}[{index}]", rank.role),
             };
         }
     }

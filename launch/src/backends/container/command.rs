@@ -5,10 +5,11 @@ use serde_json::Value;
 
 use super::engine::ContainerEngine;
 use super::network::Network;
-use crate::backends::machine::{Allocation, SHARED_FOLDER, StateFolder, Task};
+use crate::backends::machine::{Allocation, RankFolder, SHARED_FOLDER, StateFolder, Task};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::rank::RankId;
 use crate::record::Run;
+use crate::values::{VALUES_MOUNT, VALUES_VARIABLE};
 
 /// The folder below an attempt's that holds its ssh keys.
 pub(super) const KEYS_FOLDER: &str = "keys";
@@ -23,7 +24,7 @@ pub(super) struct Attempt<'a> {
 }
 
 impl Attempt<'_> {
-    pub(super) fn task(&self, id: RankId, process: Process) -> Task {
+    pub(super) fn task(&self, id: RankId, mut process: Process) -> Task {
         let rank = id.rank;
         let run = self.run;
         let engine = ContainerEngine::of(run);
@@ -41,6 +42,9 @@ impl Attempt<'_> {
         command.extend(engine.init_options());
         command.extend(self.network_options(rank));
         command.extend(self.volume_options(&shape.settings));
+        let values = RankFolder(self.state.rank_folder(run, id)).values_path();
+        command.push(format!("--volume={}:{VALUES_MOUNT}:z", values.display()));
+        process.env.entry(VALUES_VARIABLE.to_owned()).or_insert(VALUES_MOUNT.to_owned());
         command.extend(resource_options(&shape.settings));
         command.extend(gpu_options(&engine, self.allocation.gpus.get(rank).map_or(&[], Vec::as_slice)));
         if let Some(folder) = &shape.settings.working_dir {

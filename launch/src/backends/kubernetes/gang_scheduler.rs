@@ -109,7 +109,7 @@ pub(super) fn check_shapes(run: &Run) -> Result<Option<String>, Error> {
         shapes.insert(json!([placement, settings.resources, settings.pod]).to_string());
     }
     let count = shapes.len();
-    let fact = format!("job {} has {count} pod shapes", run.plan.job);
+    let fact = format!("job {} has {count} pod shapes", run.plan.declared_name());
     if count > KUEUE_SHAPES {
         let hint =
             "ranks that differ in node, resources, selectors or tolerations each make a shape: use fewer, or Volcano";

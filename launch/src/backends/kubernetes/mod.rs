@@ -23,6 +23,7 @@ mod rank_status;
 mod record;
 mod server_messages;
 mod storage_pod;
+mod values;
 mod watch;
 
 use std::sync::Arc;
@@ -38,6 +39,7 @@ use self::attempt::AttemptObjects;
 pub(super) use self::detach::SUPERVISOR_TASK;
 use self::handle::ClusterRun;
 use self::logs::LogCopies;
+use self::watch::{CellWatches, RunWatch};
 use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
 use crate::caller_variables::CallerVariables;
 use crate::error::{Error, ErrorKind};
@@ -54,18 +56,35 @@ pub(super) const CAPABILITIES: Capabilities =
 pub(super) struct KubernetesBackend {
     cluster: Cluster,
     log_copies: LogCopies,
+    cell_watches: CellWatches,
     is_detached_supervisor: bool,
 }
 
 pub(super) async fn connect(settings: &BackendSettings) -> Result<KubernetesBackend, Error> {
     let cluster = Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await?;
     let is_detached_supervisor = settings.is_detached_supervisor;
-    Ok(KubernetesBackend { cluster, log_copies: LogCopies::default(), is_detached_supervisor })
+    Ok(KubernetesBackend {
+        cluster,
+        log_copies: LogCopies::default(),
+        cell_watches: CellWatches::default(),
+        is_detached_supervisor,
+    })
 }
 
 pub(super) fn render(run: Run) -> Result<Box<dyn Manifests>, Error> {
     gang_scheduler::check_shapes(&run)?;
     Ok(Box::new(AttemptObjects::new(&Arc::new(run), 1)?))
+}
+
+impl KubernetesBackend {
+    fn watch(&self, run: &Arc<Run>) -> RunWatch {
+        // A detached supervisor may read no other run's record.
+        if self.is_detached_supervisor {
+            RunWatch::start(&self.cluster, run)
+        } else {
+            self.cell_watches.watch(&self.cluster, run)
+        }
+    }
 }
 
 #[async_trait]
@@ -117,7 +136,14 @@ impl Backend for KubernetesBackend {
         let Some(object) = self.cluster.create::<ConfigMap>(record::object(record)?, None).await? else {
             return Ok(None);
         };
-        Ok(Some(Box::new(ClusterRun::new(self.cluster.clone(), self.log_copies.clone(), record.clone(), object))))
+        let watch = self.watch(&record.run);
+        Ok(Some(Box::new(ClusterRun::new(
+            self.cluster.clone(),
+            self.log_copies.clone(),
+            watch,
+            record.clone(),
+            object,
+        ))))
     }
 
     async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
@@ -149,8 +175,9 @@ impl Backend for KubernetesBackend {
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {
+        let watch = self.watch(&record.run);
         let handle =
-            ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), record, self.is_detached_supervisor);
+            ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), watch, record, self.is_detached_supervisor);
         Ok(Box::new(handle.await?))
     }
 

@@ -4,7 +4,7 @@ use podwright_spec::{DEFAULT_ANNOTATIONS, Framework, merge_fragment};
 use serde_json::{Map, Value, json};
 
 use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, RESTART_LABEL, SHARED};
-use super::{gang_scheduler, passed_variables, placement};
+use super::{gang_scheduler, passed_variables, placement, values};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::plan::Shape;
 use crate::rank::RankId;
@@ -67,6 +67,7 @@ pub(super) fn pod(run: &Run, id: RankId, process: Process) -> Value {
     for fragment in &settings.pod {
         merge_fragment(&mut pod, fragment);
     }
+    values::add_values_file(&mut pod, number);
     if let Some(spec) = pod["spec"].as_object_mut() {
         add_defaults(spec);
     }

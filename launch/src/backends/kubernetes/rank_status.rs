@@ -6,13 +6,17 @@ use super::interruption::Interruption;
 use super::objects::{LOG_START, RESTART_LABEL};
 use super::pod_facts::{PodFacts, detail, end_of, millis};
 use super::server_messages::{scheduling_blocker, shorten_scheduling_message};
+use super::values::read_values;
 use crate::rank::{Blocker, Fault, Millis, RankId, RankState, RankStatus};
+use crate::values::{InvalidValues, Values};
 
 #[derive(Clone)]
 pub(crate) struct RankPod {
     /// As if nothing had interrupted it.
     own_status: RankStatus,
     interruption: Option<Interruption>,
+    /// They count only once it has succeeded.
+    values: Result<Values, InvalidValues>,
     /// A pod that exits with 0 when its kubelet evicts it can look like any success. Only an event tells them apart.
     pub has_unconfirmed_success: bool,
     pub uid: Option<String>,
@@ -51,6 +55,7 @@ pub(super) fn read(pod: Pod) -> Option<RankPod> {
     Some(RankPod {
         own_status,
         interruption: Interruption::of(&pod),
+        values: read_values(&pod),
         has_unconfirmed_success: state == RankState::Succeeded && pod.may_have_been_killed(),
         gates: pod.gates(),
         started: pod.main().and_then(|state| state.running.as_ref()?.started_at.as_ref().map(millis)),
@@ -99,6 +104,8 @@ impl RankPod {
             status.disrupted_at = cause.began;
         } else if self.has_unconfirmed_success {
             status.state = RankState::Running;
+        } else if status.state == RankState::Succeeded {
+            status.take_values(|| self.values.clone());
         }
         status
     }
@@ -124,6 +131,7 @@ impl RankPod {
         match earlier.cause() {
             None if earlier.has_ended() => {
                 self.interruption = None;
+                self.values = earlier.values.clone();
                 self.has_unconfirmed_success = earlier.has_unconfirmed_success;
                 self.own_status.state = earlier.own_status.state;
                 self.own_status.detail = earlier.own_status.detail.clone();

@@ -20,6 +20,7 @@ use crate::framework::{Addresses, Peer, Processes};
 use crate::plan::Gang;
 use crate::rank::RankId;
 use crate::record::Run;
+use crate::values::VALUES_VARIABLE;
 
 pub(super) const CAPABILITIES: Capabilities =
     Capabilities { delivery: Delivery::Files, is_cluster: false, needs_supervisor_image: false };
@@ -120,6 +121,8 @@ fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Pro
         let gpus = if is_mpi { allocation.gpus.concat() } else { own_gpus.clone() };
         process.env.entry("CUDA_VISIBLE_DEVICES".to_owned()).or_insert(gpus.join(","));
     }
+    let values = RankFolder(state.rank_folder(run, id)).values_path();
+    process.env.entry(VALUES_VARIABLE.to_owned()).or_insert(values.display().to_string());
     let shape = run.gang().shape(rank);
     let root = state.rank_folder(run, id).join("root");
     let mut task = Task {

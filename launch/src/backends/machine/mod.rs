@@ -114,7 +114,11 @@ impl Backend for MachineBackend {
             return Ok(Vec::new());
         }
         let backend = run.gang().backend;
-        Ok(vec![format!("job {}: the {backend} backend does not apply {}", run.plan.job, unapplied.join(", "))])
+        Ok(vec![format!(
+            "job {}: the {backend} backend does not apply {}",
+            run.plan.declared_name(),
+            unapplied.join(", ")
+        )])
     }
 
     async fn insert(&self, record: &RunRecord) -> Result<Option<Box<dyn RunHandle>>, Error> {

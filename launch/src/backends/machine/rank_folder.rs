@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, SystemTime};
@@ -17,11 +18,13 @@ use crate::error::Error;
 use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::now;
 use crate::stored::{StoredFault, parse, to_json};
+use crate::values::{InvalidValues, MOST_VALUES_BYTES, Values, parse_values};
 
 const TASK_FILE: &str = "task.json";
 const LOG_FILE: &str = "log";
 /// Locked by the keeper for as long as it lives.
 const LOCK_FILE: &str = "lock";
+const VALUES_FILE: &str = "values";
 const STOP_FILE: &str = "stop";
 const EXIT_FILE: &str = "exit.json";
 /// Becomes the exit file. It is made at the start, since the disk may be full at the end.
@@ -99,6 +102,8 @@ impl RankFolder {
         let fill = || -> io::Result<File> {
             fs::write(self.0.join(TASK_FILE), to_json(task))?;
             fs::write(self.0.join(RESERVED_EXIT_FILE), [b' '; RESERVED_BYTES])?;
+            // A container's user may be anyone.
+            File::create(self.values_path())?.set_permissions(fs::Permissions::from_mode(0o666))?;
             let lock = File::create(self.0.join(LOCK_FILE))?;
             lock.lock()?;
             Ok(lock)
@@ -112,6 +117,24 @@ impl RankFolder {
 
     pub(super) fn log_path(&self) -> PathBuf {
         self.0.join(LOG_FILE)
+    }
+
+    /// The rank's `$PODWRIGHT_VALUES`.
+    pub(crate) fn values_path(&self) -> PathBuf {
+        self.0.join(VALUES_FILE)
+    }
+
+    fn read_values(&self) -> Result<Values, InvalidValues> {
+        let path = self.values_path();
+        let mut bytes = Vec::new();
+        let read = match path.metadata() {
+            // An earlier release made this folder, or the rank has removed the file.
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+            Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a plain file")),
+            _ => File::open(&path).and_then(|file| file.take(MOST_VALUES_BYTES as u64 + 1).read_to_end(&mut bytes)),
+        };
+        read.map_err(|error| InvalidValues(format!("the file cannot be read: {error}")))?;
+        parse_values(&bytes)
     }
 
     pub(crate) fn has_keeper(&self) -> bool {
@@ -129,14 +152,18 @@ impl RankFolder {
             None => Exit { at: 0, ..Exit::without_code(Fault::Deleted, "its keeper process was killed") },
         };
         let state = exit.fault.map_or(RankState::Succeeded, |fault| RankState::Failed(fault.0));
-        Some(RankStatus {
+        let mut status = RankStatus {
             exit_code: exit.code,
             ended_at: Some(exit.at),
             detail: exit.detail,
             alive: false,
             left_log: self.log_path().exists(),
             ..RankStatus::new(id, state)
-        })
+        };
+        if state == RankState::Succeeded {
+            status.take_values(|| self.read_values());
+        }
+        Some(status)
     }
 
     fn live_status(&self, id: RankId, grace: Duration) -> RankStatus {

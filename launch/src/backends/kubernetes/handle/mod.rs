@@ -61,9 +61,15 @@ pub(super) struct ClusterRun {
 
 impl ClusterRun {
     /// It knows no pod until it is refreshed, which is right for a run that was just stored.
-    pub(super) fn new(cluster: Cluster, copies: LogCopies, record: RunRecord, record_object: ConfigMap) -> Self {
+    pub(super) fn new(
+        cluster: Cluster,
+        copies: LogCopies,
+        watch: RunWatch,
+        record: RunRecord,
+        record_object: ConfigMap,
+    ) -> Self {
         Self {
-            watch: RunWatch::start(&cluster, &record.run),
+            watch,
             logs: LogKeeper::new(cluster.clone(), Arc::clone(&record.run), copies),
             placement: Placement::new(record.run.gang()),
             cluster,
@@ -83,10 +89,11 @@ impl ClusterRun {
     pub(super) async fn open(
         cluster: Cluster,
         copies: LogCopies,
+        watch: RunWatch,
         record: RunRecord,
         is_detached_supervisor: bool,
     ) -> Result<Self, Error> {
-        let mut handle = Self::new(cluster, copies, record, ConfigMap::default());
+        let mut handle = Self::new(cluster, copies, watch, record, ConfigMap::default());
         handle.tracking = is_detached_supervisor.then_some(Tracking::On);
         handle.refresh().await?;
         handle.read_waits().await;

@@ -118,6 +118,12 @@ pub trait Backend: Send + Sync {
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
 
+    /// Whether the output has files that this user cannot read, so that `storage` needs an image although the backend
+    /// needs none for a supervisor.
+    fn has_private_output(&self, _run: &Run) -> bool {
+        false
+    }
+
     /// The place that holds the run's output folder.
     fn storage(&self, run: &Run, options: StorageOptions) -> Result<Storage, Error>;
 

@@ -50,10 +50,11 @@ async fn perform(
     opened: &mut Option<Storage>,
     summary: &mut Summary,
 ) -> Result<(), Fatal> {
-    let path = relative_path(flags.path.as_deref().unwrap_or(Path::new("")))?;
     let (backend, record) = find(invocation, &flags.name.run).await?;
     summary.describe_run(&record, &*backend);
     let run = &record.run;
+    let top = if flags.code { Some("/".to_owned()) } else { backend.output_folder(run) };
+    let path = relative_path(flags.path.as_deref().unwrap_or(Path::new("")), top.as_deref())?;
     let code;
     let mut origin = if flags.code {
         code = unpack_code(&bare_request(invocation, run)?, run).await?;
@@ -82,8 +83,10 @@ async fn perform(
     Ok(copy(invocation, &mut origin, &source, &entries, to, target, summary).await?)
 }
 
-fn relative_path(typed: &Path) -> Result<PathBuf, Failure> {
-    let parts = typed.components().filter(|part| *part != Component::CurDir);
+/// `top` is the folder's own path, with which one that is copied from a log begins.
+fn relative_path(typed: &Path, top: Option<&str>) -> Result<PathBuf, Failure> {
+    let below_top = top.and_then(|top| typed.strip_prefix(top).ok()).unwrap_or(typed);
+    let parts = below_top.components().filter(|part| *part != Component::CurDir);
     if parts.clone().all(|part| matches!(part, Component::Normal(_))) {
         return Ok(parts.collect());
     }
@@ -136,6 +139,8 @@ async fn open_storage(invocation: &Invocation, backend: &dyn Backend, record: &R
             Some(name) => SupervisorImage { name, architecture: None },
             None => push_own_program(request, run).await?,
         });
+    } else if backend.has_private_output(run) {
+        image = Some(push_own_program(bare_request(invocation, run)?, run).await?);
     }
     let options = StorageOptions { image, is_writable: false, observer: Arc::clone(&invocation.terminal) as _ };
     Ok(backend.storage(run, options).explained()?)

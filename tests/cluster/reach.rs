@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::containers::in_containers;
 use crate::harness::reach::{self, launch, web_server};
-use crate::harness::{OnCluster, Project, Running, eventually};
+use crate::harness::{OnCluster, Project, Running, eventually, shell};
 use crate::unattended::act_as_account;
 use crate::{create_cluster_wide, kubectl_with, rank_pods};
 
@@ -27,6 +27,20 @@ fn with_storage(project: Project, storage: Value) -> OnCluster {
     project.on_cluster()
 }
 
+/// Its storage is a ReadWriteOnce claim on this folder.
+fn with_claim(project: Project, host_path: Value) -> OnCluster {
+    let cluster = with_storage(project, json!({"persistentVolumeClaim": {"claimName": "runs"}}));
+    let size = json!({"storage": "1Gi"});
+    let volume = json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "hostPath": host_path});
+    create_cluster_wide(&cluster, json!({"apiVersion": "v1", "kind": "PersistentVolume", "spec": volume}));
+    let claim =
+        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "volumeName": cluster.namespace});
+    let claim =
+        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "runs"}, "spec": claim});
+    kubectl_with(&cluster, "create -f -", &claim.to_string());
+    cluster
+}
+
 fn assert_no_storage_pod_is_left(cluster: &OnCluster) {
     eventually("the pod's removal", || cluster.objects("pods -l podwright.io/storage").is_empty().then_some(()));
 }
@@ -39,8 +53,13 @@ fn all_three_work_in_containers() {
     reach::check_exec(&project);
     reach::check_shell_in_terminal(&project);
     reach::check_forward(&project, &mut run);
+    project.run("download job --to direct").ok().never_says("(supervisor)");
+    reach::assert_output_arrived(&project, "direct");
+    // Another user's private file is read from inside a container.
+    reach::exec(&project, "", "chown 1234 \"$PODWRIGHT_OUTPUT/step 1/weights\"").ok();
     run.signal("INT").finish();
-    project.run("download job --to copy").ok();
+    project.run("download job --to copy").ok().says("(supervisor)");
+    assert_eq!(shell(project.tool("podman").args(["images", "--quiet", "localhost/podwright/own"])), "");
     reach::assert_output_arrived(&project, "copy");
     reach::check_code(&project);
     project.run("gc --all").ok();
@@ -107,15 +126,7 @@ fn exec_says_why_it_has_no_shell_or_no_rank() {
 fn download_reads_roots_files_beside_a_live_rank_and_after_the_run() {
     let project = reach::project("{bases}/busybox:1", "");
     edit(&project, |workflow| workflow["jobs"]["job"]["roles"][0]["replicas"] = json!(1));
-    let mut cluster = with_storage(project, json!({"persistentVolumeClaim": {"claimName": "runs"}}));
-    let size = json!({"storage": "1Gi"});
-    let volume = json!({"accessModes": ["ReadWriteOnce"], "capacity": size, "hostPath": host_path()});
-    create_cluster_wide(&cluster, json!({"apiVersion": "v1", "kind": "PersistentVolume", "spec": volume}));
-    let claim =
-        json!({"accessModes": ["ReadWriteOnce"], "resources": {"requests": size}, "volumeName": cluster.namespace});
-    let claim =
-        json!({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "runs"}, "spec": claim});
-    kubectl_with(&cluster, "create -f -", &claim.to_string());
+    let mut cluster = with_claim(project, host_path());
     cluster.kubectl(&format!("label namespace {} pod-security.kubernetes.io/enforce=baseline", cluster.namespace));
     act_as_account(&mut cluster, &["podwright", "podwright-reach"]);
     let mut run = cluster.spawn("run");
@@ -143,9 +154,35 @@ fn download_reads_roots_files_beside_a_live_rank_and_after_the_run() {
 }
 
 #[test]
+#[ignore = "needs the test cluster"]
+fn download_reads_the_ranks_private_files_in_a_restricted_namespace_once_their_pods_are_gone() {
+    let project = reach::project("{bases}/busybox:1", "");
+    let container = json!({"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}});
+    let user = json!({"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}});
+    let spec = json!({"securityContext": user, "containers": [{"name": "main", "securityContext": container}]});
+    edit(&project, |workflow| workflow["jobs"]["job"]["roles"][0]["pod"] = json!({"spec": spec}));
+    // The test cluster's nodes share this machine's /var/tmp.
+    let volume = host_path();
+    shell(project.tool("mkdir").args(["-p", "-m", "777", volume["path"].as_str().unwrap()]));
+    let mut cluster = with_claim(project, volume);
+    cluster.kubectl(&format!("label namespace {} pod-security.kubernetes.io/enforce=restricted", cluster.namespace));
+    act_as_account(&mut cluster, &["podwright", "podwright-reach"]);
+    launch(&cluster).signal("INT").finish();
+    cluster.kubectl("delete pods -l podwright.io/rank");
+    cluster.run("download job --to copy").ok().never_says("root");
+    reach::assert_output_arrived(&cluster, "copy");
+
+    cluster.kubectl("delete rolebinding podwright-reach");
+    eventually("the right's loss", || Some(cluster.run("download job --list")).filter(|output| output.code != 0))
+        .exits(2)
+        .says("pods/exec");
+    assert_no_storage_pod_is_left(&cluster);
+}
+
+#[test]
 #[ignore = "slow; needs the test cluster"]
 fn slow_a_download_survives_its_pod_and_a_killed_one_leaves_none_running() {
-    let project = reach::project("{bases}/busybox:1", "truncate -s 1G large;");
+    let project = reach::project("{bases}/busybox:1", "truncate -s 512M large;");
     let cluster = with_storage(project, json!({"hostPath": host_path()}));
     launch(&cluster).signal("INT").finish();
     cluster.kubectl("delete pods -l podwright.io/rank");
@@ -165,8 +202,8 @@ fn slow_a_download_survives_its_pod_and_a_killed_one_leaves_none_running() {
     wait_for_bytes(wait_for_bytes(8 << 20).metadata().unwrap().len() + (8 << 20));
     cluster.kubectl("delete pods -l podwright.io/storage --wait=false");
     let received = download.finish().ok().says("taking up the copy again").summary().0["download"]["bytes"].as_u64();
-    assert!(received.unwrap() < 1 << 30);
-    assert_eq!(cluster.path("copy/large").metadata().unwrap().len(), 1 << 30);
+    assert!(received.unwrap() < 512 << 20);
+    assert_eq!(cluster.path("copy/large").metadata().unwrap().len(), 512 << 20);
     reach::assert_output_arrived(&cluster, "copy");
     assert_no_storage_pod_is_left(&cluster);
 }

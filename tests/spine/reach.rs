@@ -94,7 +94,8 @@ fn download_copies_the_output_or_the_code_of_a_run_that_has_ended() {
     project.run("download job --list").ok().says("2.9 MiB").says("latest -> step 1").says("\"a\\u{1b}b\"");
     assert_eq!(project.summary("download job latest --list").0["entries"][1]["path"], "latest/weights");
     project.run("download job ./latest/ --to part").ok();
-    project.run("download job sum").ok();
+    let output = project.summary("status job").0["jobs"]["job"]["output"].as_str().unwrap().to_owned();
+    project.run(&format!("download job {output}/sum")).ok();
     assert!(project.path("part/latest/weights").is_file() && project.path("sum").is_file());
 
     project.run("download job absent").exits(1).says("has no \"absent\"");

@@ -22,7 +22,7 @@ pub use self::destination::Destination;
 pub use self::download::{Download, Downloaded};
 use self::protocol::{CHUNK_BYTES, Reply, Request};
 pub use self::protocol::{Entry, EntryKind};
-pub(crate) use self::tasks::{HOLD_TASK, SERVE_TASK, hold, serve_standard_streams};
+pub(crate) use self::tasks::{HOLD_TASK, SERVE_TASK, hold, serve_standard_streams, task_arguments};
 use crate::error::Error;
 use crate::exec::ExecSession;
 use crate::observer::Observer;
@@ -32,7 +32,7 @@ use crate::plan::SupervisorImage;
 const TRIES: u32 = 3;
 
 pub struct StorageOptions {
-    /// Has Podwright on its `PATH`. For backends that need a supervisor's image.
+    /// Has Podwright on its `PATH`. For backends that need a supervisor's image, and for private output.
     pub image: Option<SupervisorImage>,
     pub is_writable: bool,
     pub observer: Arc<dyn Observer>,

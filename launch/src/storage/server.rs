@@ -15,6 +15,8 @@ use super::protocol::{
 
 /// A write within this time of the last one may leave a file's times as they were.
 const CLOCK_TICK: Duration = Duration::from_secs(2);
+/// No later time can be printed.
+const UNTIL_YEAR_9999: Duration = Duration::from_secs(253_370_764_800);
 
 struct Server<W: Write> {
     root: PathBuf,
@@ -86,7 +88,7 @@ fn entry_of(path: &Path, relative: &Path) -> io::Result<Entry> {
     } else {
         EntryKind::Special
     };
-    let modified = metadata.modified()?.max(SystemTime::UNIX_EPOCH);
+    let modified = metadata.modified()?.clamp(SystemTime::UNIX_EPOCH, SystemTime::UNIX_EPOCH + UNTIL_YEAR_9999);
     Ok(Entry { path: relative.into(), kind, mode: metadata.mode() & 0o777, modified })
 }
 

@@ -6,11 +6,18 @@ use std::time::{Duration, Instant};
 
 use super::server::serve;
 use crate::error::Error;
+use crate::framework::STORAGE_MOUNT;
 
 /// Both take the storage's root, and the path of a file through which servers show that their client is there.
 pub(crate) const SERVE_TASK: &str = "serve-storage";
 pub(crate) const HOLD_TASK: &str = "hold-storage";
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
+
+/// What follows the internal command, for one of these tasks in a container.
+pub(crate) fn task_arguments(task: &str) -> Vec<String> {
+    // /dev/shm is the one place that any user can write to in a read-only container.
+    [task, STORAGE_MOUNT, "/dev/shm/heartbeat"].map(str::to_owned).to_vec()
+}
 
 pub(crate) fn serve_standard_streams(root: &Path, heartbeat_file: &Path) -> Result<(), Error> {
     use std::os::fd::AsFd;

@@ -9,7 +9,7 @@ use crate::explain::Explain;
 use crate::image::Patched;
 
 /// Sends only the layers above those that the engine was given before, and all of them if it turns out to lack any.
-pub(super) async fn load_image(
+pub(crate) async fn load_image(
     context: &Context,
     engine: &ContainerEngine,
     patched: &Patched,

@@ -61,6 +61,11 @@ impl ContainerEngine {
         }
     }
 
+    /// Podman would look for Ctrl-P Ctrl-Q even in piped bytes. Docker does so only on a terminal.
+    pub(super) fn piping_options(&self) -> Option<&'static str> {
+        self.is_podman().then_some("--detach-keys=")
+    }
+
     pub async fn has_image(&self, name: &str) -> bool {
         self.run(&["image", "inspect", "--format={{.Id}}", name]).await.is_ok()
     }

@@ -34,11 +34,7 @@ pub(super) async fn wait_for_container(run: &Run, id: RankId, is_alive: impl Fn(
 pub(super) fn command(run: &Run, id: RankId, request: &ExecRequest) -> Command {
     let engine = ContainerEngine::of(run);
     let mut command = Command::new(&engine.program);
-    command.args(["exec", "--interactive"]);
-    // Podman would look for Ctrl-P Ctrl-Q even in piped bytes. Docker does so only on a terminal.
-    if engine.is_podman() {
-        command.arg("--detach-keys=");
-    }
+    command.args(["exec", "--interactive"]).args(engine.piping_options());
     if request.terminal.is_some() {
         command.arg("--tty");
     }

@@ -5,6 +5,7 @@ mod engine;
 mod exec;
 mod forward;
 mod network;
+mod storage;
 
 use std::collections::BTreeSet;
 use std::path::Path;
@@ -25,6 +26,7 @@ use crate::exec::ExecRequest;
 use crate::framework::{Addresses, LEADER_PORT, PEER_PORT, Peer, Processes, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
+use crate::storage::Storage;
 
 pub(super) const CAPABILITIES: Capabilities =
     Capabilities { delivery: Delivery::LoadedImage, is_cluster: false, needs_supervisor_image: false };
@@ -108,6 +110,17 @@ impl Runtime for Containers {
         let processes = Processes::new(run, &addresses);
         let attempt = Attempt { state, run, allocation, network: &network };
         Ok(ranks.iter().map(|&id| attempt.task(id, processes.of_rank(id.rank))).collect())
+    }
+
+    fn has_private_output(&self, state: &StateFolder, run: &Run) -> bool {
+        storage::has_private_files(&state.outputs().join(&run.output))
+    }
+
+    fn storage(&self, state: &StateFolder, run: &Run, image: Option<String>) -> Storage {
+        match image {
+            Some(image) => storage::open(run, state.outputs(), image),
+            None => Storage::of_folder(state.outputs()),
+        }
     }
 
     async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {

@@ -182,8 +182,12 @@ impl Backend for MachineBackend {
         self.handle(record, supervisor_lock)
     }
 
-    fn storage(&self, _run: &Run, _options: StorageOptions) -> Result<Storage, Error> {
-        Ok(Storage::of_folder(self.state.outputs()))
+    fn has_private_output(&self, run: &Run) -> bool {
+        (self.runtime_of)(run).has_private_output(&self.state, run)
+    }
+
+    fn storage(&self, run: &Run, options: StorageOptions) -> Result<Storage, Error> {
+        Ok((self.runtime_of)(run).storage(&self.state, run, options.image.map(|image| image.name)))
     }
 
     async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {

@@ -15,6 +15,7 @@ use crate::exec::ExecRequest;
 use crate::framework::Addresses;
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
+use crate::storage::Storage;
 
 /// The folder below an attempt's that holds the files which all its ranks read.
 pub(crate) const SHARED_FOLDER: &str = "shared";
@@ -54,6 +55,15 @@ pub(crate) trait Runtime: Send + Sync {
         folder: &RankFolder,
         request: &ExecRequest,
     ) -> Result<Command, Error>;
+
+    /// See `Backend::has_private_output`.
+    fn has_private_output(&self, _state: &StateFolder, _run: &Run) -> bool {
+        false
+    }
+
+    fn storage(&self, state: &StateFolder, _run: &Run, _image: Option<String>) -> Storage {
+        Storage::of_folder(state.outputs())
+    }
 
     /// See `Backend::forward`.
     async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error>;

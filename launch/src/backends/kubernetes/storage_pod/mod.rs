@@ -2,39 +2,33 @@
 //!
 //! It is never left behind: its client deletes it, it ends soon after its client does, and the run's record owns it.
 
-use std::collections::BTreeSet;
+mod manifest;
+
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
-use k8s_openapi::api::core::v1::{Pod, Toleration};
+use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, ListParams};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
+use self::manifest::{LABEL, Manifest, Placement, ROOT, beside, command, users_to_try};
 use super::api::Cluster;
 use super::events::last_warning;
-use super::objects::{MAIN_CONTAINER, object};
 use super::pod_facts::{PodFacts, detail};
 use super::rank_status::blocker_and_detail;
 use super::watch::pod_selector;
 use super::{exec, pod, record};
-use crate::backend::INTERNAL_COMMAND;
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession};
-use crate::framework::{Process, STORAGE_MOUNT};
+use crate::framework::Process;
 use crate::rank::Recovery;
 use crate::record::{Run, RunStatus};
-use crate::storage::{HOLD_TASK, SERVE_TASK, Storage, StorageHost, StorageOptions};
+use crate::storage::{SERVE_TASK, Storage, StorageHost, StorageOptions};
 
-const LABEL: &str = "podwright.io/storage";
-/// The one place that any user can write to in a read-only container.
-const HEARTBEAT_FILE: &str = "/dev/shm/heartbeat";
 /// A volume that a lost node held is attached elsewhere only after six minutes.
 const START_WITHIN: Duration = Duration::from_secs(420);
 const LOOK_FOR_REASON_EVERY: Duration = Duration::from_secs(3);
-/// For a pod that never starts. A client that outlasts this starts another.
-const DEADLINE_SECONDS: u64 = 12 * 3600;
-const NOBODY: i64 = 65532;
 
 struct StoragePod {
     cluster: Cluster,
@@ -45,65 +39,12 @@ struct StoragePod {
     name: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct User {
-    id: i64,
-    group: Option<i64>,
-}
-
-const ROOT: User = User { id: 0, group: None };
-
-/// The node that the pod must be on, and what let another pod be there.
-#[derive(Default)]
-struct Placement {
-    node: Option<String>,
-    tolerations: Vec<Toleration>,
-}
-
 pub(super) fn open(cluster: &Cluster, run: &Run, options: StorageOptions) -> Result<Storage, Error> {
     let Some(volume) = run.gang().storage.clone() else {
         let hint = "on Kubernetes, only runs with `storage` have one";
         return Err(Error::misuse(format!("run {} has no output folder", run.name), hint));
     };
     Ok(Storage::new(StoragePod { cluster: cluster.clone(), run: run.clone(), volume, options, name: None }))
-}
-
-fn command(task: &str) -> Vec<String> {
-    ["podwright", INTERNAL_COMMAND, task, STORAGE_MOUNT, HEARTBEAT_FILE].map(str::to_owned).to_vec()
-}
-
-/// `None` if that is left to an image, and the node does not say.
-fn user_of(pod: &PodFacts) -> Option<User> {
-    let main = pod.spec.containers.iter().find(|container| container.name == MAIN_CONTAINER)?;
-    let (own, shared) = (main.security_context.as_ref(), pod.spec.security_context.as_ref());
-    let status = pod.containers().find(|container| container.name == MAIN_CONTAINER);
-    let reported = status.and_then(|status| status.user.as_ref()?.linux.as_ref());
-    let id = own.and_then(|it| it.run_as_user).or(shared.and_then(|it| it.run_as_user));
-    let group = own.and_then(|it| it.run_as_group).or(shared.and_then(|it| it.run_as_group));
-    Some(User { id: id.or(reported.map(|user| user.uid))?, group: group.or(reported.map(|user| user.gid)) })
-}
-
-/// In the order in which they are tried. Root reads everything, unless the namespace forbids it or an NFS server
-/// distrusts it, so where all ranks had one user, that is better.
-fn users_to_try(ranks: &[PodFacts]) -> Vec<User> {
-    let users: BTreeSet<Option<User>> = ranks.iter().map(user_of).collect();
-    match users.iter().flatten().find(|user| user.id != 0) {
-        Some(&user) if users.len() == 1 => vec![user],
-        Some(&user) => vec![ROOT, user],
-        None => vec![ROOT, User { id: NOBODY, group: None }],
-    }
-}
-
-fn groups_of(ranks: &[PodFacts]) -> BTreeSet<i64> {
-    let mut groups = BTreeSet::new();
-    for context in ranks.iter().filter_map(|pod| pod.spec.security_context.as_ref()) {
-        groups.extend(context.fs_group.iter().chain(context.supplemental_groups.iter().flatten()));
-    }
-    groups
-}
-
-fn beside(pod: &PodFacts) -> Placement {
-    Placement { node: pod.spec.node_name.clone(), tolerations: pod.spec.tolerations.clone().unwrap_or_default() }
 }
 
 impl StoragePod {
@@ -150,66 +91,12 @@ impl StoragePod {
         Ok(Placement { node: None, ..first_rank })
     }
 
-    fn object(&self, name: &str, user: User, groups: &BTreeSet<i64>, placement: &Placement) -> Result<Value, Error> {
+    async fn create(&mut self) -> Result<String, Error> {
+        self.close().await;
         let run = &self.run;
         let Some(image) = &self.options.image else {
             return Err(Error::misuse("there is no image of Podwright for the storage's pod", "pass --registry"));
         };
-        let mut volume = self.volume.clone();
-        volume["name"] = json!("storage");
-        let mut tolerations = placement.tolerations.clone();
-        let mut affinity = Value::Null;
-        if let Some(node) = &placement.node {
-            let term = json!({"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node]}]});
-            let required = json!({"nodeSelectorTerms": [term]});
-            affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": required}});
-            let cordon = Some("node.kubernetes.io/unschedulable".to_owned());
-            tolerations.push(Toleration { key: cordon, operator: Some("Exists".to_owned()), ..Toleration::default() });
-        }
-        let added_capabilities: &[&str] = if user == ROOT { &["DAC_OVERRIDE"] } else { &[] };
-        // `fsGroup` is not set, since the kubelet would change the group of every file.
-        let spec = json!({
-            "restartPolicy": "Never",
-            "activeDeadlineSeconds": DEADLINE_SECONDS,
-            "terminationGracePeriodSeconds": 1,
-            "serviceAccountName": run.gang().service_account,
-            "automountServiceAccountToken": false,
-            "enableServiceLinks": false,
-            "imagePullSecrets": pod::pull_secrets(run),
-            "nodeSelector": image.architecture.as_ref().map(|architecture| json!({"kubernetes.io/arch": architecture})),
-            "affinity": affinity,
-            "tolerations": tolerations,
-            "securityContext": {
-                "runAsNonRoot": user != ROOT,
-                "runAsUser": user.id,
-                "runAsGroup": user.group,
-                "supplementalGroups": groups,
-                "seccompProfile": {"type": "RuntimeDefault"},
-            },
-            "containers": [{
-                "name": MAIN_CONTAINER,
-                "image": image.name,
-                "command": command(HOLD_TASK),
-                "terminationMessagePolicy": "FallbackToLogsOnError",
-                "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
-                "securityContext": {
-                    "allowPrivilegeEscalation": false,
-                    "readOnlyRootFilesystem": true,
-                    "capabilities": {"drop": ["ALL"], "add": added_capabilities},
-                },
-                "volumeMounts": [{"name": "storage", "mountPath": STORAGE_MOUNT, "readOnly": !self.options.is_writable}],
-            }],
-            "volumes": [volume],
-        });
-        let mut pod = object(run, "v1", "Pod", name, json!({"spec": spec}));
-        pod["metadata"]["labels"][LABEL] = json!(run.id);
-        pod["metadata"]["annotations"] = json!({"sidecar.istio.io/inject": "false"});
-        Ok(pod)
-    }
-
-    async fn create(&mut self) -> Result<String, Error> {
-        self.close().await;
-        let run = &self.run;
         self.cluster.check_right("exec").await?;
         let Some(owner) = record::fetch(&self.cluster, &run.name).await? else {
             return Err(Error::new(format!("run {} has been removed", run.name), "see `podwright status`"));
@@ -224,15 +111,29 @@ impl StoragePod {
         let placement = self.placement(&ranks).await?;
         let name = run.object_name(0, &format!("storage-{:06x}", fastrand::u32(..1 << 24)));
         self.name = Some(name.clone());
-        let mut created = Ok(None);
+        let is_writable = self.options.is_writable;
+        let manifest = Manifest {
+            run,
+            name: &name,
+            image,
+            volume: &self.volume,
+            is_writable,
+            ranks: &ranks,
+            placement: &placement,
+        };
+        let mut is_root_refused = false;
         for user in users_to_try(&ranks) {
-            let object = self.object(&name, user, &groups_of(&ranks), &placement)?;
-            created = self.cluster.create::<IgnoredAny>(object, Some(&owner)).await;
-            if !created.as_ref().is_err_and(|error| !error.is_transient()) {
-                break;
+            match self.cluster.create::<IgnoredAny>(manifest.object(user), Some(&owner)).await {
+                Ok(_) => break,
+                Err(error) if user == ROOT && !error.is_transient() => is_root_refused = true,
+                Err(error) => return Err(error),
             }
         }
-        created.map(|_| name)
+        if is_root_refused {
+            let note = "the namespace refuses a pod that runs as root, so files that only root may read cannot be read";
+            self.options.observer.note(note.to_owned());
+        }
+        Ok(name)
     }
 
     async fn read(&self, name: &str) -> Result<Option<PodFacts>, Error> {

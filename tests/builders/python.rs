@@ -34,6 +34,18 @@ fn they_work_in_a_local_run_too_and_follow_an_edit_of_equal_length() {
 }
 
 #[test]
+#[ignore = "needs uv and Python"]
+fn exec_and_download_see_a_local_ranks_packages() {
+    let project = demanding_project();
+    let mut run = project.replace("podwright.yaml", "[fast]", "'echo $PODWRIGHT_RUN up; sleep 600'").spawn("run");
+    let printed = run.wait_for(" up\n").printed();
+    let name = printed.split(" up\n").next().unwrap().rsplit(' ').next().unwrap();
+    assert_eq!(project.run(&format!("exec {name} -- fast")).ok().stdout, "native hooked one\n");
+    run.signal("INT").finish();
+    project.run(&format!("download {name} --code --list")).ok().says("ws/app/.python/").says("extra/hooked.py");
+}
+
+#[test]
 #[ignore = "needs uv, Python and the test cluster"]
 fn the_example_runs_in_a_pod() {
     let escape = "from html import escape\nfrom . import _speedups\n";

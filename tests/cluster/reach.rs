@@ -6,7 +6,7 @@ use crate::containers::in_containers;
 use crate::harness::reach::{self, launch, web_server};
 use crate::harness::{OnCluster, Project, Running, eventually, shell};
 use crate::unattended::act_as_account;
-use crate::{create_cluster_wide, kubectl_with, rank_pods};
+use crate::{base, create_cluster_wide, kubectl_with, rank_pods};
 
 fn serving() -> Project {
     reach::project("{bases}/busybox:1", &web_server("httpd -p 127.0.0.1:8000"))
@@ -67,19 +67,21 @@ fn all_three_work_in_containers() {
 
 #[test]
 #[ignore = "needs Podman and the test registry"]
-fn forward_reaches_a_containers_loopback_where_its_network_cannot_be_entered() {
-    let server = web_server("python3 -m http.server --bind 127.0.0.1 8000 &");
-    let mut project = in_containers(reach::project("{bases}/debian:1", &server));
-    // As with an engine in a virtual machine, the container's process is not on this machine.
-    let engine = "#!/bin/bash\nexec podman \"${@//'{{.State.Pid}}'/0}\"\n";
-    let engine = project.write_program("../far-podman", engine).outside("far-podman");
-    let mut run = launch(project.set("PODWRIGHT_ENGINE", engine.display()));
-    let (_forwarding, port) = reach::forward(&project, "8000");
-    eventually("the server's answer", || {
-        reach::ask(reach::connect(port), "GET /who HTTP/1.0\r\n\r\n").ends_with("rank 0 attempt 1\n").then_some(())
-    });
-    run.signal("INT").finish();
-    project.run("gc --all").ok();
+fn forward_uses_python_or_the_containers_address_where_its_network_cannot_be_entered() {
+    for (image, server) in [("debian", "python3 -m http.server --bind 127.0.0.1 8000 &"), ("busybox", "httpd -p 8000")]
+    {
+        let mut project = in_containers(reach::project(&base(image), &web_server(server)));
+        // As with an engine in a virtual machine, the container's process is not on this machine.
+        let engine = "#!/bin/bash\nexec podman \"${@//'{{.State.Pid}}'/0}\"\n";
+        let engine = project.write_program("../far-podman", engine).outside("far-podman");
+        let mut run = launch(project.set("PODWRIGHT_ENGINE", engine.display()));
+        let (_forwarding, port) = reach::forward(&project, "8000");
+        eventually("the server's answer", || {
+            reach::ask(reach::connect(port), "GET /who HTTP/1.0\r\n\r\n").ends_with("rank 0 attempt 1\n").then_some(())
+        });
+        run.signal("INT").finish();
+        project.run("gc --all").ok();
+    }
 }
 
 #[test]
@@ -172,9 +174,11 @@ fn download_reads_the_ranks_private_files_in_a_restricted_namespace_once_their_p
     cluster.run("download job --to copy").ok().never_says("root");
     reach::assert_output_arrived(&cluster, "copy");
 
+    edit(&cluster, |workflow| workflow["kubernetes"] = json!({"supervisorImage": base("busybox")}));
+    cluster.run("download job --list").exits(1).says("must have this release's podwright");
+
     cluster.kubectl("delete rolebinding podwright-reach");
-    eventually("the right's loss", || Some(cluster.run("download job --list")).filter(|output| output.code != 0))
-        .exits(2)
+    eventually("the right's loss", || Some(cluster.run("download job --list")).filter(|output| output.code == 2))
         .says("pods/exec");
     assert_no_storage_pod_is_left(&cluster);
 }

@@ -110,6 +110,16 @@ pub fn check_shell_in_terminal(project: &Project) {
     tmux.wait_for("code 9\nrestored");
 }
 
+/// Interrupts a download once its progress shows this text.
+pub fn interrupt_download_in_terminal(project: &Project, progress: &str) {
+    let tmux = Tmux(project);
+    let script = "trap : INT; \"$0\" download job --to copy; echo code $?; sleep 600";
+    tmux.run(&["new-session", "-d", "-x", "120", "-y", "30", "sh", "-c", script, PROGRAM]);
+    tmux.wait_for(progress);
+    tmux.run(&["send-keys", "C-c"]);
+    tmux.wait_for("code 130");
+}
+
 /// Returns the command and the port that it listens on.
 pub fn forward(project: &Project, port_and_flags: &str) -> (Running, u16) {
     let mut running = project.spawn(&format!("forward job 0:{port_and_flags}"));

@@ -4,8 +4,8 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
-use crate::harness::eventually;
 use crate::harness::reach::{self, ask, connect, exec, forward, launch};
+use crate::harness::{Project, eventually};
 use crate::is_alive;
 
 #[test]
@@ -115,4 +115,26 @@ fn download_follows_no_link_in_its_destination() {
     assert_eq!(fs::read_dir(project.outside("elsewhere")).unwrap().count(), 1);
     assert_eq!(project.read("../elsewhere/kept") + &project.read("copy/other"), "keptother");
     assert!(project.read("copy/sum").contains("weights"));
+}
+
+#[test]
+#[ignore = "needs tmux"]
+fn download_shows_its_progress_and_an_interrupt_leaves_no_part_under_a_files_name() {
+    let project = reach::project("scratch", "truncate -s 4G large;");
+    launch(&project).signal("INT").finish();
+    reach::interrupt_download_in_terminal(&project, "MiB of 4.0 GiB at ");
+    assert!(project.path("copy/empty").exists() && !project.path("copy/large").exists());
+}
+
+#[test]
+fn the_code_of_ranks_with_different_workspaces_is_kept_apart() {
+    let project = Project::new(
+        "{version: 1, name: test, workspaces: {a: {path: a, dest: /app}, b: {path: b, dest: /app}}, jobs: {job: {
+          defaults: {image: scratch, command: 'true'},
+          roles: [{name: trainer, replicas: 2, workspaces: [a]}, {name: loader, workspaces: [b]}]}}}",
+    );
+    project.write("a/main", "a").write("b/main", "b").run("run").ok();
+    project.run("download job --code --to ran").ok();
+    assert_eq!(project.read("ran/trainer-0/app/main") + &project.read("ran/loader-0/app/main"), "ab");
+    assert_eq!(project.path("ran").read_dir().unwrap().count(), 2);
 }

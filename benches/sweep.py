@@ -43,7 +43,7 @@ def start_proxy(stack: ExitStack) -> str:
 def end_pods(address: str, namespace: str) -> None:
     pods = f"/api/v1/namespaces/{namespace}/pods"
     watch, patches = http.client.HTTPConnection(address), http.client.HTTPConnection(address)
-    watch.request("GET", f"{pods}?watch=1")
+    watch.request("GET", f"{pods}?watch=1&resourceVersion=0")
     try:
         for line in watch.getresponse():
             event = json.loads(line)
@@ -57,7 +57,9 @@ def end_pods(address: str, namespace: str) -> None:
 
 
 def requests(namespace: str) -> list[str]:
-    return [line for line in PROXY_LOG.read_text().splitlines() if f"/namespaces/{namespace}/" in line and "url=" in line]
+    return [
+        line for line in PROXY_LOG.read_text().splitlines() if f"/namespaces/{namespace}/" in line and "url=" in line
+    ]
 
 
 def write_workflow(project: Path, cells: int, parallel: int) -> None:
@@ -111,9 +113,9 @@ def main(cells: int = 1000, parallel: int = 32) -> None:
     heading("case", "median", "range", "peak MiB", "")
     with ExitStack() as stack:
         address = start_proxy(stack)
-        small = sweep(stack, address, project, cells // 10, parallel)
+        small = sweep(stack, address, project, max(cells // 10, 1), parallel)
         large = sweep(stack, address, project, cells, parallel)
-    print(f"\nTen times the cached cells take {large.median / small.median:.1f}× the time.\n")
+    print(f"\nCached, the large sweep takes {large.median / small.median:.1f}× the time of the small one.\n")
 
 
 if __name__ == "__main__":

@@ -59,7 +59,7 @@ pub(crate) const KUBERNETES: Table = &[&[
     key("namespace", Text, "The namespace. The default is the context's."),
     key("serviceAccount", Text, "The service account of the ranks' pods."),
     key("imagePullSecrets", Texts, "Secrets that let nodes pull the images."),
-    key("supervisorImage", Text, "An image with podwright on its PATH, to supervise detached runs."),
+    key("supervisorImage", Text, "An image with podwright on its PATH, for detached runs and downloads."),
 ]];
 
 pub(crate) const WORKSPACE: Table = &[&[

@@ -3,7 +3,7 @@
 #   kubectl apply -n NAMESPACE -f deploy/rbac.yaml
 #   kubectl create rolebinding podwright -n NAMESPACE --role podwright --serviceaccount NAMESPACE:ci
 #
-# Bind `podwright-extras` too for --detach, passEnv, MPI or a gang scheduler, or keep only the rules that you use.
+# Bind `podwright-extras` too for submit, --detach, passEnv, MPI or a gang scheduler, or keep only the rules that you use.
 # Bind `podwright-reach` too for `exec`, `forward`, `download` and `dev`.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -19,7 +19,7 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: podwright-extras}
 rules:
-  # --detach: the supervisor's Job and its account, which can get no right that this one lacks.
+  # submit and --detach: the supervisor's Job and its account, which can get no right that this one lacks.
   - {apiGroups: [batch], resources: [jobs], verbs: [create, get]}
   - {apiGroups: [""], resources: [serviceaccounts], verbs: [create]}
   - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [create]}

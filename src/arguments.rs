@@ -72,6 +72,12 @@ pub(crate) enum Command {
         after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run train -- --epochs 3\n  podwright run --backend kubernetes --locked --detach"
     )]
     Run(RunFlags),
+    /// Build and push, then hand all jobs to a supervisor that outlives this command
+    #[command(
+        after_help = "Examples:\n  podwright submit --backend kubernetes\n  podwright wait \"$(podwright submit)\"",
+        mut_arg("detach", |flag| flag.hide(true))
+    )]
+    Submit(RunFlags),
     /// Build the images, and push them if there is a registry
     #[command(
         after_help = "Examples:\n  podwright build --registry ghcr.io/acme/resnet\n  podwright build --oci-layout images"
@@ -95,19 +101,24 @@ pub(crate) enum Command {
         #[arg(long, value_enum, default_value_t = GraphFormat::Text)]
         format: GraphFormat,
     },
-    /// List runs, or show one run's ranks
-    #[command(after_help = "Example:\n  podwright status --backend kubernetes")]
+    /// List runs, or show a run, a job's latest runs or a submission
+    #[command(
+        after_help = "Examples:\n  podwright status --backend kubernetes\n  podwright status --job train --state failed --param lr=0.1"
+    )]
     Status {
-        /// A run's name, or a job's for its latest run
+        /// A run's or a submission's name, or a job's for its latest run
+        #[arg(conflicts_with_all = ["job", "state", "param"])]
         run: Option<String>,
+        #[command(flatten)]
+        filter: StatusFilter,
     },
     /// Print a run's logs
     #[command(after_help = "Example:\n  podwright logs resnet-train-3fa9c1d2-1 --role worker --follow")]
     Logs(LogFlags),
-    /// Wait for a run to end, and exit with its result
+    /// Wait for a run or a submission to end, and exit with its result
     #[command(after_help = "Example:\n  podwright wait resnet-train-3fa9c1d2-1 --backend kubernetes")]
     Wait(RunName),
-    /// Stop a run; its logs stay
+    /// Stop a run or a submission; the logs stay
     #[command(after_help = "Example:\n  podwright cancel resnet-train-3fa9c1d2-1")]
     Cancel(RunName),
     /// Launch again exactly what a run recorded; builds nothing
@@ -278,6 +289,25 @@ pub(crate) struct DownloadFlags {
 }
 
 #[derive(Args)]
+pub(crate) struct StatusFilter {
+    /// List only the runs of this job or cell
+    #[arg(long)]
+    pub job: Vec<String>,
+    /// List only the runs in these states
+    #[arg(long, value_delimiter = ',', value_parser = ["pending", "running", "succeeded", "failed", "cancelled"])]
+    pub state: Vec<String>,
+    /// List only the runs with this value of a param or a matrix key
+    #[arg(long, value_name = "NAME=VALUE", value_parser = param)]
+    pub param: Vec<Param>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Param {
+    pub name: String,
+    pub value: String,
+}
+
+#[derive(Args)]
 pub(crate) struct GcFlags {
     /// Remove what was last used, or finished, longer ago than this
     #[arg(long, value_name = "AGE", default_value = "14d", value_parser = age)]
@@ -362,7 +392,7 @@ impl Arguments {
     pub(crate) fn unused_flags(&self) -> Vec<CommonFlag> {
         use CommonFlag::{Backend, CacheDir, Context, File, Matrix, Namespace, Registry, Set};
         let used: &[CommonFlag] = match self.command {
-            Command::Run(_) | Command::Plan(_) | Command::Graph { .. } => &CommonFlag::ALL,
+            Command::Run(_) | Command::Submit(_) | Command::Plan(_) | Command::Graph { .. } => &CommonFlag::ALL,
             Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
             Command::Validate => &[File, Set, Matrix, Registry, Backend],
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
@@ -388,6 +418,11 @@ fn ports(text: &str) -> Result<Ports, &'static str> {
         (Ok(local), Ok(remote @ 1..)) => Ok(Ports { local, remote }),
         _ => Err("write a port from 1 to 65535, as 6006 or 9000:6006"),
     }
+}
+
+fn param(text: &str) -> Result<Param, &'static str> {
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    Ok(Param { name: name.trim().to_owned(), value: value.to_owned() })
 }
 
 fn age(text: &str) -> Result<Duration, &'static str> {

@@ -14,8 +14,8 @@ use std::time::{Duration, Instant};
 
 use clap::Parser;
 use podwright_engine::Failure;
-use podwright_launch::{INTERNAL_COMMAND, RunState, run_internal};
-use podwright_stages::Explain;
+use podwright_launch::{INTERNAL_COMMAND, RunState, SubmissionTask, run_internal};
+use podwright_stages::{Explain, run_submission_task};
 use rustix::process::{Resource, WaitOptions, getrlimit, setrlimit, wait};
 
 use crate::arguments::{Arguments, Command};
@@ -23,7 +23,7 @@ use crate::fatal::Fatal;
 use crate::invocation::Invocation;
 use crate::signals::INTERRUPTED;
 use crate::summary::Summary;
-use crate::terminal::{Terminal, Verbosity};
+use crate::terminal::{SupervisorLog, Terminal, Verbosity};
 
 const FAILED: i32 = 1;
 const MISUSED: i32 = 2;
@@ -63,7 +63,11 @@ fn main() {
 
 fn run_internal_command(words: &[OsString]) -> i32 {
     let terminal = Terminal::new(Verbosity::Normal, false);
-    let code = match run_internal(invocation::own_program(), words, Arc::clone(&terminal) as _).explained() {
+    let result = match SubmissionTask::parse(invocation::own_program(), words) {
+        Some(task) => run_submission_task(&task, &Arc::new(SupervisorLog)),
+        None => run_internal(invocation::own_program(), words, Arc::clone(&terminal) as _).explained(),
+    };
+    let code = match result {
         Ok(()) => 0,
         Err(failure) => report(&terminal, &failure.into()),
     };
@@ -142,10 +146,9 @@ fn conclude(invocation: &Invocation, mut summary: Summary, result: Result<(), Fa
         }
     }
     if invocation.interrupt.is_cancelled() {
-        let is_left_running = summary
-            .jobs
-            .values()
-            .any(|job| job.run.is_some() && matches!(job.state, RunState::Running | RunState::Pending));
+        let is_live = |state: RunState| matches!(state, RunState::Running | RunState::Pending);
+        let is_left_running = summary.jobs.values().any(|job| job.run.is_some() && is_live(job.state))
+            || (summary.more.contains_key("submission") && is_live(summary.status));
         code = INTERRUPTED;
         summary.status = if is_left_running { RunState::Running } else { RunState::Cancelled };
     }

@@ -1,9 +1,12 @@
 //! The summary that `--json` prints. Programs rely on it: fields may be added, never changed or removed.
 
 use std::collections::BTreeMap;
+use std::time::{Duration, SystemTime};
 
 use podwright_engine::{Outcome, Report};
-use podwright_launch::{Backend, Cause, Fault, FaultKind, Manifests, RunRecord, RunState, Values};
+use podwright_launch::{
+    Backend, Cause, Delivery, Fault, FaultKind, JobPlan, Manifests, Phase, RunRecord, RunState, Values, capabilities,
+};
 use podwright_spec::{Job, Matrix, Rank};
 use serde::{Serialize, Serializer};
 use serde_json::Value;
@@ -69,6 +72,20 @@ pub(crate) struct JobSummary {
     pub attempts: u32,
     pub output: Option<String>,
     pub git: Option<GitSummary>,
+    pub params: BTreeMap<String, String>,
+    /// That of rank 0.
+    pub command: Option<Vec<String>>,
+    pub created: Option<String>,
+    pub started: Option<String>,
+    pub finished: Option<String>,
+    /// An attempt has ended badly, and the next has not begun.
+    #[serde(rename = "restarting", skip_serializing_if = "std::ops::Not::not")]
+    pub is_restarting: bool,
+    /// Why a submitted job failed, where no run says.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip)]
+    pub is_on_cluster: bool,
     /// Why the run failed.
     pub cause: Option<CauseSummary>,
     /// One for each attempt that ended badly.
@@ -97,6 +114,13 @@ pub(crate) struct RankSummary {
     pub image: Option<String>,
     pub node: Option<String>,
     pub exit_code: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub pod: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub container: Option<String>,
+    /// Where it is written otherwise than rank 0's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub command: Option<Vec<String>>,
     /// Of a helper that has restarted alone in this attempt.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub restarts: Option<u32>,
@@ -139,6 +163,14 @@ fn as_word<S: Serializer>(state: &RunState, serializer: S) -> Result<S::Ok, S::E
     serializer.collect_str(state)
 }
 
+/// In UTC, as RFC 3339 has it.
+pub(crate) fn timestamp(millis: u64) -> String {
+    // The format ends with the year 9999.
+    const LATEST_MILLIS: u64 = 253_402_300_799_000;
+    let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(LATEST_MILLIS));
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
 fn fault_word(fault: Fault) -> &'static str {
     match fault {
         Fault::Exit => "exit",
@@ -178,6 +210,16 @@ impl Summary {
         self.status = record.status.state();
         self.jobs.insert(record.run.plan.job.clone(), JobSummary::of_run(record, backend));
     }
+
+    /// Makes this the summary of one run of each of several jobs or cells.
+    pub(crate) fn describe_runs(&mut self, records: &[RunRecord], backend: &dyn Backend) {
+        for record in records {
+            self.describe_run(record, backend);
+        }
+        let most_telling_first = [RunState::Running, RunState::Pending, RunState::Failed, RunState::Cancelled];
+        let has = |state: &RunState| records.iter().any(|record| record.status.state() == *state);
+        self.status = most_telling_first.into_iter().find(has).unwrap_or(RunState::Succeeded);
+    }
 }
 
 impl From<&Report> for StageSummary {
@@ -201,6 +243,9 @@ fn ranks(ranks: &[Rank], image: impl Fn(usize) -> Option<String>) -> Vec<RankSum
         image: image(rank.shape),
         node: None,
         exit_code: None,
+        pod: None,
+        container: None,
+        command: None,
         restarts: None,
         silent_seconds: None,
     };
@@ -217,9 +262,25 @@ impl JobSummary {
         }
     }
 
+    /// For a submitted job that has no run.
+    pub(crate) fn of_plan(plan: &JobPlan) -> Self {
+        let ranks = ranks(&plan.gang.ranks, |shape| plan.gang.shapes[shape].payload.image().map(str::to_owned));
+        let matrix = plan.cell.as_ref().map(|cell| cell.matrix.clone()).unwrap_or_default();
+        Self { ranks, matrix, params: plan.params.clone(), ..Self::default() }
+    }
+
     pub(crate) fn of_run(RunRecord { run, status }: &RunRecord, backend: &dyn Backend) -> Self {
         let mut ranks = ranks(&run.gang().ranks, |shape| run.gang().shapes[shape].payload.image().map(str::to_owned));
+        let gang = run.gang();
+        let capabilities = capabilities(gang.backend);
+        let output = backend.output_folder(run);
         for rank in &mut ranks {
+            let name = || run.instance_name(status.rank_id(rank.rank));
+            rank.pod = capabilities.is_cluster.then(name);
+            rank.container = (capabilities.delivery == Delivery::LoadedImage).then(name);
+            if gang.shape(rank.rank).settings.command != gang.shape(0).settings.command {
+                rank.command = run.command(rank.rank, output.as_deref());
+            }
             rank.restarts = status.helper_restarts.get(&rank.rank).map(|restart| restart.count);
             if let Some(result) = status.ranks.get(&rank.rank) {
                 rank.node = result.node.clone();
@@ -236,7 +297,15 @@ impl JobSummary {
             run: Some(run.name.clone()),
             state: status.state(),
             attempts: status.attempt,
-            output: backend.output_folder(run),
+            params: run.plan.params.clone(),
+            command: run.command(0, output.as_deref()),
+            created: Some(timestamp(run.created)),
+            started: status.started.map(timestamp),
+            finished: status.finished.map(timestamp),
+            is_restarting: status.phase == Phase::Restarting,
+            error: None,
+            is_on_cluster: capabilities.is_cluster,
+            output,
             git: run.git.clone().map(|git| GitSummary { commit: git.commit, dirty: git.dirty }),
             cause: status.causes.last().filter(|_| status.state() == RunState::Failed).map(CauseSummary::from),
             causes: status.causes.iter().map(CauseSummary::from).collect(),

@@ -18,6 +18,7 @@ use crate::plan::SupervisorImage;
 use crate::rank::{LastWrite, RankId, RankStatus};
 use crate::record::{Run, RunRecord, RunStatus};
 use crate::storage::{Storage, StorageOptions};
+use crate::submission::SubmissionStore;
 
 /// The hidden subcommand with which Podwright starts its own keepers and supervisors.
 pub const INTERNAL_COMMAND: &str = "internal";
@@ -115,6 +116,8 @@ pub trait Backend: Send + Sync {
 
     /// Makes the run the owner of its output folder, atomically. False if the owner is no longer `expected`.
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
+
+    fn submissions(&self) -> &dyn SubmissionStore;
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
 

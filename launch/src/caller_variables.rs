@@ -15,6 +15,17 @@ impl CallerVariables {
         Self(Arc::new(environment.clone()))
     }
 
+    /// For a supervisor: its own variables whose names have this prefix, without it.
+    pub(crate) fn of_this_process(prefix: &str) -> Self {
+        let mut variables = BTreeMap::new();
+        for (name, value) in std::env::vars_os() {
+            if let (Some(name), Some(value)) = (name.to_str().and_then(|it| it.strip_prefix(prefix)), value.to_str()) {
+                variables.insert(name.to_owned(), value.to_owned());
+            }
+        }
+        Self(Arc::new(variables))
+    }
+
     /// A CI system gives the empty text for a secret that it lacks, so that counts as unset.
     pub fn has(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|value| !value.is_empty())

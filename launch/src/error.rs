@@ -22,11 +22,11 @@ pub(crate) enum ErrorKind {
 }
 
 impl Error {
-    pub(crate) fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
+    pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { message: message.into(), hint: hint.into(), kind: ErrorKind::Permanent }
     }
 
-    pub(crate) fn transient(message: impl Into<String>, hint: impl Into<String>) -> Self {
+    pub fn transient(message: impl Into<String>, hint: impl Into<String>) -> Self {
         Self { kind: ErrorKind::Transient, ..Self::new(message, hint) }
     }
 

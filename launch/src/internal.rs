@@ -5,8 +5,12 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::backend::BackendSettings;
-use crate::backends::{KEEPER_TASK, StateFolder, backend_with_supervisor_task, connect, run_keeper};
+use podwright_spec::Backend as BackendKind;
+
+use crate::backend::{Backend, BackendSettings};
+use crate::backends::{
+    KEEPER_TASK, StateFolder, backend_with_submission_task, backend_with_supervisor_task, connect, run_keeper,
+};
 use crate::error::Error;
 use crate::observer::Observer;
 use crate::storage::{HOLD_TASK, SERVE_TASK, hold, serve_standard_streams};
@@ -31,14 +35,7 @@ pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn 
     let kind = backend_with_supervisor_task(task).ok_or_else(not_for_users)?;
     let runtime =
         tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::io("start", &program))?;
-    let settings = BackendSettings {
-        state_dir: location.into(),
-        program,
-        visible_gpus: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
-        context: None,
-        namespace: location.to_str().map(str::to_owned),
-        is_detached_supervisor: true,
-    };
+    let settings = BackendSettings { is_detached_supervisor: true, ..supervisor_settings(program, location) };
     runtime.block_on(async {
         let backend = connect(kind, settings).await?;
         if let Some(record) = backend.load(&subject.to_string_lossy()).await? {
@@ -46,4 +43,38 @@ pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn 
         }
         Ok(())
     })
+}
+
+fn supervisor_settings(program: PathBuf, location: &OsString) -> BackendSettings {
+    BackendSettings {
+        state_dir: location.into(),
+        program,
+        visible_gpus: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
+        context: None,
+        namespace: location.to_str().map(str::to_owned),
+        is_detached_supervisor: false,
+    }
+}
+
+/// The task of a submission's supervisor. It needs the engine, so the caller of [`run_internal`] carries it out.
+pub struct SubmissionTask {
+    pub submission: String,
+    kind: BackendKind,
+    settings: BackendSettings,
+}
+
+impl SubmissionTask {
+    /// `None` for any other task.
+    pub fn parse(program: PathBuf, arguments: &[OsString]) -> Option<Self> {
+        let [task, location, submission] = arguments else { return None };
+        let kind = backend_with_submission_task(task)?;
+        let submission = submission.to_string_lossy().into_owned();
+        Some(Self { submission, kind, settings: supervisor_settings(program, location) })
+    }
+
+    /// Also leaves the terminal, whose Ctrl-C and hang-up are not meant for this process.
+    pub async fn connect(&self) -> Result<Arc<dyn Backend>, Error> {
+        _ = rustix::process::setsid();
+        connect(self.kind, self.settings.clone()).await
+    }
 }

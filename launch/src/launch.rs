@@ -231,7 +231,7 @@ async fn wait(
     let mut supervision = SuperviseOptions::new(Arc::clone(observer));
     if options.detach {
         supervision.until_launched = true;
-    } else {
+    } else if observer.wants_output() {
         supervision.logs = Some(LogFilter::default());
     }
     match origin {

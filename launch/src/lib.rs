@@ -5,6 +5,7 @@
 mod backend;
 mod backends;
 mod caller_variables;
+mod describe;
 mod error;
 mod exec;
 mod framework;
@@ -25,10 +26,13 @@ mod retention;
 mod shell;
 mod storage;
 mod stored;
+mod submission;
 mod supervisor;
 mod values;
 
-pub use backend::{Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter};
+pub use backend::{
+    Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter, RunHandle,
+};
 pub use backends::{
     ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, capabilities, connect, make_read_only,
     render,
@@ -36,12 +40,12 @@ pub use backends::{
 pub use caller_variables::CallerVariables;
 pub use error::Error;
 pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize, show_lines};
-pub use internal::run_internal;
+pub use internal::{SubmissionTask, run_internal};
 pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};
 pub use lookup::{Decision, LaunchReason, RunLookup, SweepListing, SweepRuns, look_up};
 pub use needed::NeededRuns;
-pub use observer::{LogView, Observer};
+pub use observer::{LineBuffer, LogView, Observer};
 pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
 pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, UpstreamRun, now};
@@ -49,5 +53,9 @@ pub use request::RunRequest;
 pub use retention::runs_still_needed;
 pub use storage::{Destination, Download, Downloaded, Entry, EntryKind, Storage, StorageOptions};
 pub use stored::{decode_plan, encode_plan};
-pub use supervisor::{RECOVERY_TIMEOUT, SuperviseOptions, supervise};
+pub use submission::{
+    JobProgress, Ledger, Pass, Submission, SubmissionPhase, SubmissionRecord, SubmissionStatus, SubmissionStore,
+    SubmitRequest, Submitted, Work, cancel_submission, outlast_outage, submit, supervise_submission,
+};
+pub use supervisor::{RECOVERY_TIMEOUT, SuperviseOptions, as_it_stands, supervise};
 pub use values::Values;

@@ -36,6 +36,11 @@ pub(crate) fn run_name(workflow: &str, job: &str, key: &str, number: u32) -> Str
     format!("{}-{key:.8}-{number}", run_prefix(workflow, job))
 }
 
+/// A run's name ends in a plain number, so this is none.
+pub(crate) fn submission_name(workflow: &str, key: &str, number: u32) -> String {
+    format!("{}-{key:.8}-s{number}", shorten(workflow, LONGEST_LABEL - "-12345678-s99999".len()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -23,6 +23,8 @@ pub struct JobPlan {
     /// A digest of the job's settings and of what its images were made from. Unlike an image's digest, it does not
     /// depend on how layers are packed. Records of release 0.1.0 have none.
     pub fingerprint: Option<String>,
+    /// The workflow's params, only for showing: they are in no key. Records of release 0.1.0 have none.
+    pub params: BTreeMap<String, String>,
     /// For `--detach`, on backends that need one.
     pub supervisor_image: Option<SupervisorImage>,
 }
@@ -210,6 +212,7 @@ impl JobPlan {
                 engine: None,
             },
             fingerprint: Some("sources".to_owned()),
+            params: BTreeMap::new(),
             supervisor_image: None,
         }
     }

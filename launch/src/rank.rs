@@ -114,7 +114,7 @@ pub struct RankStatus {
     /// For a rank that is disrupted or unreachable, the earliest moment at which that may have begun, if it is known.
     pub(crate) disrupted_at: Option<Millis>,
     /// Whether any of its processes runs, or may still start.
-    pub(crate) alive: bool,
+    pub alive: bool,
     /// It wrote a log, although no exit code shows that it ran: its keeper was killed, or its machine rebooted.
     pub(crate) left_log: bool,
     /// Its grace period, once it has been told to stop.
@@ -183,7 +183,7 @@ impl Fault {
 }
 
 impl RankStatus {
-    pub(crate) fn new(id: RankId, state: RankState) -> Self {
+    pub fn new(id: RankId, state: RankState) -> Self {
         Self {
             id,
             state,

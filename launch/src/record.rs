@@ -87,7 +87,7 @@ impl Run {
     }
 
     /// The name of a rank's pod or container. A helper has a new one each time it restarts alone.
-    pub(crate) fn instance_name(&self, id: RankId) -> String {
+    pub fn instance_name(&self, id: RankId) -> String {
         match id.restart {
             0 => self.rank_name(id.attempt, id.rank),
             restart => self.object_name(id.attempt, &format!("{}-r{restart}", self.host_name(id.rank))),
@@ -108,7 +108,7 @@ impl Run {
 #[derive(Clone, Debug, PartialEq)]
 pub struct RunStatus {
     /// Grows with each change, so that the later of two copies is known.
-    pub(crate) serial: u64,
+    pub serial: u64,
     pub attempt: u32,
     pub phase: Phase,
     pub(crate) attempt_began: Millis,

@@ -4,9 +4,14 @@
 use std::collections::HashSet;
 
 use crate::record::{RunRecord, RunState};
+use crate::submission::SubmissionRecord;
 
 /// The names of those runs. `is_being_launched` says whether a command still has jobs of a workflow to launch.
-pub fn runs_still_needed(records: &[RunRecord], is_being_launched: impl Fn(&str) -> bool) -> HashSet<String> {
+pub fn runs_still_needed(
+    records: &[RunRecord],
+    submissions: &[SubmissionRecord],
+    is_being_launched: impl Fn(&str) -> bool,
+) -> HashSet<String> {
     let mut outputs_in_use = HashSet::new();
     let mut unfinished_workflows = HashSet::new();
     for RunRecord { run, .. } in records.iter().filter(|record| !record.status.is_finished()) {
@@ -25,6 +30,12 @@ pub fn runs_still_needed(records: &[RunRecord], is_being_launched: impl Fn(&str)
             outputs_in_use.insert(&run.output);
         }
     }
+    for submission in submissions.iter().filter(|record| !record.status.is_finished()) {
+        for RunRecord { run, .. } in runs_of_submission(submission, records) {
+            outputs_in_use.insert(&run.output);
+            outputs_in_use.extend(run.inputs.values());
+        }
+    }
     // A folder's runs stay together: only a later one's record shows that it wrote over an earlier one's success.
     let mut needed = HashSet::new();
     for RunRecord { run, status } in records {
@@ -33,6 +44,20 @@ pub fn runs_still_needed(records: &[RunRecord], is_being_launched: impl Fn(&str)
         }
     }
     needed
+}
+
+/// Those that serve its jobs, failed ones too, those that it was given, and the successes that a job to come may reuse.
+fn runs_of_submission<'a>(record: &SubmissionRecord, records: &'a [RunRecord]) -> Vec<&'a RunRecord> {
+    let SubmissionRecord { submission, status } = record;
+    let given = submission.resume.iter().chain(submission.stand_ins.values()).map(String::as_str);
+    let named: HashSet<&str> = status.runs().chain(given).collect();
+    let to_come: HashSet<&String> = submission.jobs.iter().filter(|job| !status.jobs.contains_key(*job)).collect();
+    let may_be_reused = |RunRecord { run, status }: &RunRecord| {
+        run.plan.workflow == submission.workflow
+            && to_come.contains(&run.plan.job)
+            && status.state() == RunState::Succeeded
+    };
+    records.iter().filter(|record| named.contains(record.run.name.as_str()) || may_be_reused(record)).collect()
 }
 
 #[cfg(test)]
@@ -68,16 +93,16 @@ mod tests {
         let with_training = |phase| {
             [fetch.clone(), prepare.clone(), record("unused", None, SUCCEEDED), record("train", Some(&prepare), phase)]
         };
-        assert_eq!(runs_still_needed(&with_training(Phase::Launched), |_| false), names(&[&fetch, &prepare]));
-        assert_eq!(runs_still_needed(&with_training(SUCCEEDED), |_| false), names(&[]));
+        assert_eq!(runs_still_needed(&with_training(Phase::Launched), &[], |_| false), names(&[&fetch, &prepare]));
+        assert_eq!(runs_still_needed(&with_training(SUCCEEDED), &[], |_| false), names(&[]));
     }
 
     #[test]
     fn a_success_stays_while_the_job_that_needs_it_waits_for_something_else() {
         let fetch = record("fetch", None, SUCCEEDED);
         let beside_a_live_job = [fetch.clone(), record("prepare", None, Phase::Launched)];
-        assert_eq!(runs_still_needed(&beside_a_live_job, |_| false), names(&[&fetch]));
-        assert_eq!(runs_still_needed(std::slice::from_ref(&fetch), |_| true), names(&[&fetch]));
+        assert_eq!(runs_still_needed(&beside_a_live_job, &[], |_| false), names(&[&fetch]));
+        assert_eq!(runs_still_needed(std::slice::from_ref(&fetch), &[], |_| true), names(&[&fetch]));
     }
 
     #[test]
@@ -89,9 +114,9 @@ mod tests {
             RunRecord { run: Arc::new(request.to_run(2, "id")), status: RunStatus { phase, ..RunStatus::new(0) } }
         };
         let failed = resumed(Phase::Finished(RunState::Failed));
-        assert_eq!(runs_still_needed(&[first.clone(), failed.clone()], |_| true), names(&[&first, &failed]));
+        assert_eq!(runs_still_needed(&[first.clone(), failed.clone()], &[], |_| true), names(&[&first, &failed]));
 
         let failed_first = record("prepare", None, Phase::Finished(RunState::Failed));
-        assert_eq!(runs_still_needed(&[failed_first, resumed(Phase::Launched)], |_| false), names(&[&first]));
+        assert_eq!(runs_still_needed(&[failed_first, resumed(Phase::Launched)], &[], |_| false), names(&[&first]));
     }
 }

@@ -57,6 +57,8 @@ pub struct Workflow {
     /// The folder of the file, absolute and free of links.
     pub root: PathBuf,
     pub name: String,
+    /// With `--set` applied.
+    pub params: BTreeMap<String, String>,
     pub registry: Option<String>,
     pub backend: Option<Backend>,
     pub kubernetes: Kubernetes,

@@ -1,14 +1,24 @@
-//! What a RUN on the command line stands for: the run with that name, or else the latest run of the job with that name.
+//! What a RUN on the command line stands for: the run or submission with that name, or else the latest run of the job
+//! with that name. For a swept job, that is the latest run of each cell.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
-use podwright_launch::{Backend, RunFilter, RunRecord, capabilities};
-use podwright_spec::Backend as BackendKind;
+use podwright_launch::{Backend, RunFilter, RunRecord, SubmissionRecord, capabilities};
+use podwright_spec::{Backend as BackendKind, declared_name, names_job};
 use podwright_stages::Explain;
 
 use crate::invocation::Invocation;
+
+const MOST_CHOICES_SHOWN: usize = 8;
+
+pub(super) enum Target {
+    Run(RunRecord),
+    /// At least two, in the order in which they were launched.
+    Cells(Vec<RunRecord>),
+    Submission(SubmissionRecord),
+}
 
 pub(super) async fn connect(invocation: &Invocation) -> Result<(Arc<dyn Backend>, BackendKind), Failure> {
     let location = invocation.run_location();
@@ -30,46 +40,100 @@ pub(super) async fn load(
     kind: BackendKind,
     name: &str,
 ) -> Result<RunRecord, Failure> {
+    match resolve(invocation, backend, kind, name).await? {
+        Target::Run(record) => Ok(record),
+        Target::Cells(records) => {
+            let cells = choices(records.iter().map(|record| &record.run.plan.job));
+            Err(Failure::misuse(format!("job {name} has a run for each cell"), format!("name one cell: {cells}")))
+        }
+        Target::Submission(SubmissionRecord { submission, .. }) => Err(Failure::misuse(
+            format!("{name} is a submission, and this takes one run"),
+            format!("name one of its jobs: {}", choices(&submission.jobs)),
+        )),
+    }
+}
+
+/// Connects, and loads all that the name stands for.
+pub(super) async fn find_all(invocation: &Invocation, name: &str) -> Result<(Arc<dyn Backend>, Target), Failure> {
+    let (backend, kind) = connect(invocation).await?;
+    let target = resolve(invocation, &*backend, kind, name).await?;
+    Ok((backend, target))
+}
+
+async fn resolve(
+    invocation: &Invocation,
+    backend: &dyn Backend,
+    kind: BackendKind,
+    name: &str,
+) -> Result<Target, Failure> {
     if let Some(record) = backend.load(name).await.explained()? {
-        return Ok(record);
+        return Ok(Target::Run(record));
+    }
+    if let Some(record) = backend.submissions().load(name).await.explained()? {
+        return Ok(Target::Submission(record));
     }
     let mut records = runs_of_job(invocation, backend, kind, name).await?;
     records.sort_by_key(|record| record.run.created);
-    let latest = records.pop().ok_or_else(|| no_such_run(kind, name, ""))?;
-    invocation.terminal.progress(&format!("{name} is run {}", latest.run.name));
-    Ok(latest)
+    // A job may have gained or lost its matrix. Its latest run says which it is now.
+    let is_swept = records.last().is_some_and(|latest| latest.run.plan.cell.is_some());
+    records.retain(|record| record.run.plan.cell.is_some() == is_swept);
+    let by_cell: BTreeMap<String, RunRecord> = records.into_iter().map(|it| (it.run.plan.job.clone(), it)).collect();
+    let mut latest: Vec<RunRecord> = by_cell.into_values().collect();
+    latest.sort_by_key(|record| record.run.created);
+    if let [only] = &latest[..] {
+        invocation.terminal.progress(&format!("{name} is run {}", only.run.name));
+        return Ok(Target::Run(only.clone()));
+    }
+    Ok(Target::Cells(latest))
 }
 
-/// All are of one workflow. `name` is `JOB` or `WORKFLOW/JOB`.
+/// At least one, and all of one workflow. `name` is a job's or a cell's, with or without `WORKFLOW/` before it.
 async fn runs_of_job(
     invocation: &Invocation,
     backend: &dyn Backend,
     kind: BackendKind,
     name: &str,
 ) -> Result<Vec<RunRecord>, Failure> {
-    let (workflow, job) = match name.split_once('/') {
-        Some((workflow, job)) => (Some(workflow.to_owned()), job),
-        None if !is_name(name) => (None, name),
+    let (workflow, typed) = match name.split_once('/').filter(|(workflow, _)| is_name(workflow)) {
+        Some((workflow, typed)) => (Some(workflow.to_owned()), typed),
+        None if !is_name(declared_name(name)) => (None, name),
         // Going on without the name of a workflow that is there would find other workflows' runs.
         None => match invocation.workflow_name() {
             Ok(workflow) => (workflow, name),
             Err(fault) => return Err(no_such_run(kind, name, &format!(", and the workflow has no name: {fault}"))),
         },
     };
-    if !is_name(job) || !workflow.as_deref().is_none_or(is_name) {
+    let job = declared_name(typed);
+    if !is_name(job) {
         return Err(no_such_run(kind, name, ""));
     }
-    let records = backend.list(RunFilter { workflow: workflow.as_deref(), job: Some(job) }).await.explained()?;
+    let mut records = backend.list(RunFilter { workflow: workflow.as_deref(), job: Some(job) }).await.explained()?;
     if records.is_empty() {
         let owner = workflow.map_or_else(|| "any workflow".to_owned(), |workflow| format!("workflow {workflow}"));
-        return Err(no_such_run(kind, name, &format!(", nor one of a job {job:?} of {owner}")));
+        return Err(no_such_run(kind, name, &format!(", and none of a job {job:?} of {owner}")));
     }
-    let choices: BTreeSet<String> = records.iter().map(|it| format!("{}/{job}", it.run.plan.workflow)).collect();
-    if choices.len() > 1 {
-        let hint = format!("name one: {}", Vec::from_iter(choices).join(", "));
-        return Err(Failure::misuse(format!("several workflows have runs of a job {job:?}"), hint));
+    let cells: BTreeSet<String> = records.iter().map(|record| record.run.plan.job.clone()).collect();
+    records.retain(|record| names_job(typed, &record.run.plan.job));
+    let owners: BTreeSet<String> = records.iter().map(|it| format!("{}/{typed}", it.run.plan.workflow)).collect();
+    match owners.len() {
+        0 => {
+            Err(Failure::misuse(format!("there is no run of {typed}"), format!("these have runs: {}", choices(&cells))))
+        }
+        1 => Ok(records),
+        _ => Err(Failure::misuse(
+            format!("several workflows have runs of a job {typed:?}"),
+            format!("name one: {}", choices(&owners)),
+        )),
     }
-    Ok(records)
+}
+
+/// The first few, and how many more.
+fn choices<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
+    let names: Vec<&str> = names.into_iter().map(String::as_str).collect();
+    match names.split_at_checked(MOST_CHOICES_SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => format!("{} and {} more", shown.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
 }
 
 /// Whether a workflow or a job may have this name.

@@ -1,4 +1,4 @@
-//! Trims the cache, and removes finished runs by age and size. What is in use, and what runs wrote, stays.
+//! Trims the cache, and removes finished runs and submissions by age and size. What is in use, and what runs wrote, stays.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use podwright_engine::{Failure, Store, blocking, disk_usage};
 use podwright_launch::{
-    Backend, RunFilter, RunRecord, StateFolder, SweepOptions, WorkflowLock, capabilities, connect, now,
-    runs_still_needed,
+    Backend, RunFilter, RunRecord, StateFolder, SubmissionRecord, SweepOptions, WorkflowLock, capabilities, connect,
+    now, runs_still_needed,
 };
 use podwright_spec::Backend as BackendKind;
 use podwright_stages::Explain;
@@ -30,6 +30,7 @@ struct Collector<'a> {
     flags: &'a GcFlags,
     limits: Limits,
     removed_runs: Vec<String>,
+    removed_submissions: Vec<String>,
     /// Runs that were due, and that a live workflow still needs.
     spared_runs: usize,
 }
@@ -45,7 +46,14 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     } else {
         Limits { age: flags.older_than, bytes: flags.max_size }
     };
-    let mut collector = Collector { invocation, flags, limits, removed_runs: Vec::new(), spared_runs: 0 };
+    let mut collector = Collector {
+        invocation,
+        flags,
+        limits,
+        removed_runs: Vec::new(),
+        removed_submissions: Vec::new(),
+        spared_runs: 0,
+    };
 
     // This machine's runs go first: on a full disk, the cache may not open until they have.
     let state = StateFolder::new(invocation.state_dir()?);
@@ -63,6 +71,11 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     if collector.spared_runs > 0 {
         terminal.progress(&format!("kept {} that live workflows need", counted(collector.spared_runs, "finished run")));
     }
+    if !collector.removed_submissions.is_empty() {
+        let removed = counted(collector.removed_submissions.len(), "finished submission");
+        terminal.progress(&format!("{} {removed}", collector.verb()));
+    }
+    summary.more.insert("removedSubmissions", json!(collector.removed_submissions));
     summary.more.insert("removedRuns", json!(collector.removed_runs));
     Ok(())
 }
@@ -122,7 +135,10 @@ impl Collector<'_> {
             // A command may have launched a job and ended before the locks were taken.
             records = backend.list(filter).await.explained()?;
         }
-        let needed = runs_still_needed(&records, |workflow| !locks.contains_key(workflow));
+        // Read after the runs: a submission names a run before that is stored.
+        let submissions = backend.submissions().list(filter.workflow).await.explained()?;
+        self.remove_submissions(backend, &submissions).await?;
+        let needed = runs_still_needed(&records, &submissions, |workflow| !locks.contains_key(workflow));
         records.sort_by_key(|record| record.status.finished);
         let sizes: Vec<u64> = records.iter().map(size_of).collect();
         let mut total: u64 = sizes.iter().sum();
@@ -141,6 +157,20 @@ impl Collector<'_> {
             }
             total -= size;
             self.removed_runs.push(record.run.name.clone());
+        }
+        Ok(())
+    }
+
+    /// They are small, so only their age counts.
+    async fn remove_submissions(&mut self, backend: &dyn Backend, records: &[SubmissionRecord]) -> Result<(), Failure> {
+        for SubmissionRecord { submission, status } in records {
+            let Some(finished) = status.finished else { continue };
+            if Duration::from_millis(now().saturating_sub(finished)) >= self.limits.age {
+                if !self.flags.dry_run {
+                    backend.submissions().remove(submission).await.explained()?;
+                }
+                self.removed_submissions.push(submission.name.clone());
+            }
         }
         Ok(())
     }

@@ -10,6 +10,8 @@ mod logs;
 mod pipeline;
 mod runs;
 mod stand_ins;
+mod status;
+mod submissions;
 
 use std::path::Path;
 
@@ -28,6 +30,7 @@ pub(crate) async fn dispatch(command: Command, invocation: &Invocation, summary:
     let cleans_up = matches!(
         command,
         Command::Run(_)
+            | Command::Submit(_)
             | Command::Build(_)
             | Command::Render(_)
             | Command::Rerun(_)
@@ -41,13 +44,14 @@ pub(crate) async fn dispatch(command: Command, invocation: &Invocation, summary:
 async fn perform(command: Command, invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal> {
     match command {
         Command::Run(flags) => pipeline::run(invocation, flags, summary).await?,
+        Command::Submit(flags) => pipeline::submit(invocation, flags, summary).await?,
         Command::Build(flags) => pipeline::build(invocation, flags, summary).await?,
         Command::Render(flags) => pipeline::render(invocation, flags, summary).await?,
         Command::Plan(flags) => pipeline::plan(invocation, flags, summary).await?,
         Command::Graph { flags, format } => pipeline::graph(invocation, flags, format, summary).await?,
         Command::Lock { update } => pipeline::lock(invocation, update, summary).await?,
-        Command::Status { run: None } => runs::list(invocation, summary).await?,
-        Command::Status { run: Some(name) } => runs::status(invocation, &name, summary).await?,
+        Command::Status { run: None, filter } => status::list(invocation, &filter, summary).await?,
+        Command::Status { run: Some(name), .. } => runs::status(invocation, &name, summary).await?,
         Command::Logs(flags) => logs::logs(invocation, flags, summary).await?,
         Command::Wait(name) => runs::wait(invocation, &name.run, summary).await?,
         Command::Cancel(name) => runs::cancel(invocation, &name.run, summary).await?,

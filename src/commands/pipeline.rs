@@ -9,8 +9,7 @@ use podwright_launch::{Backend, RunRecord, RunState, capabilities};
 use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow, declared_name};
 use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
 
-use super::stand_ins;
-use super::{runs, show};
+use super::{runs, show, stand_ins, submissions};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::fatal::Fatal;
 use crate::invocation::{Invocation, own_program};
@@ -200,6 +199,18 @@ async fn perform_and_report(
 pub(super) async fn run(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<(), Fatal> {
     let request = launch_request(invocation, flags, summary).await?;
     perform_and_report(invocation, request, summary).await.map(drop)
+}
+
+pub(super) async fn submit(invocation: &Invocation, flags: RunFlags, summary: &mut Summary) -> Result<(), Fatal> {
+    let mut request = launch_request(invocation, RunFlags { detach: false, ..flags }, summary).await?;
+    let kind = invocation.backend_kind(&request.workflow)?;
+    if let Goal::Launch(launching) = request.goal {
+        request.goal = Goal::Submit(launching);
+    }
+    if let Some(submitted) = perform_and_report(invocation, request, summary).await?.submitted {
+        submissions::announce(invocation, &submitted, kind, summary);
+    }
+    Ok(())
 }
 
 pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {

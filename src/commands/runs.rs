@@ -1,22 +1,26 @@
 //! The commands about runs. They need only the backend: no workflow file and no cache.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
+use futures::{StreamExt, TryStreamExt, stream};
+use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, CallerVariables, LastWrite, LaunchOptions, Observer, RankId, RankState, RunFilter, RunRecord, RunRequest,
-    RunState, SuperviseOptions, launch_and_wait, look_up, now, supervise,
+    Backend, CallerVariables, LaunchOptions, Observer, RunRecord, RunRequest, RunState, SuperviseOptions,
+    launch_and_wait, look_up, supervise,
 };
+use podwright_spec::names_job;
 use podwright_stages::{Explain, failure_of};
-use serde_json::json;
 
-use super::find::connect;
+use super::find::{Target, find_all};
 pub(super) use super::find::{find, load};
+use super::{status, submissions};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
-use crate::summary::{JobSummary, Summary};
-use crate::terminal::{run_details, run_table};
+use crate::summary::Summary;
+use crate::terminal::counted;
+
+/// Bounds the connections that a very wide sweep takes.
+const RUNS_AT_ONCE: usize = 1024;
 
 pub(super) fn supervise_options(invocation: &Invocation) -> SuperviseOptions {
     SuperviseOptions {
@@ -27,79 +31,99 @@ pub(super) fn supervise_options(invocation: &Invocation) -> SuperviseOptions {
 
 fn conclude(
     invocation: &Invocation,
-    record: &RunRecord,
+    records: &[RunRecord],
     backend: &dyn Backend,
     summary: &mut Summary,
 ) -> Result<(), Fatal> {
-    summary.describe_run(record, backend);
+    summary.describe_runs(records, backend);
     summary.is_worth_a_page = true;
     invocation.terminal.closing_table(summary);
-    failure_of(record).map_or(Ok(()), |failure| Err(failure.into()))
+    let failures: Vec<Failure> = records.iter().filter_map(failure_of).collect();
+    if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
 }
 
-pub(super) async fn list(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal> {
-    let (backend, _) = connect(invocation).await?;
-    let mut records = backend.list(RunFilter::default()).await.explained()?;
+/// Returns the records as they were last seen.
+async fn supervise_all(
+    backend: &Arc<dyn Backend>,
+    records: Vec<RunRecord>,
+    options: &SuperviseOptions,
+) -> Result<Vec<RunRecord>, Failure> {
+    let is_sweep = records.len() > 1;
+    let to_end = async |record: RunRecord| {
+        // Supervising a finished run only stops stray ranks, which is not worth a sweep's many calls.
+        if is_sweep && record.status.is_finished() { Ok(record) } else { supervise(backend, record, options).await }
+    };
+    let ended = stream::iter(records).map(to_end).buffer_unordered(RUNS_AT_ONCE).try_collect().await;
+    let mut records: Vec<RunRecord> = ended.explained()?;
     records.sort_by_key(|record| record.run.created);
-    if invocation.json {
-        let mut entries = Vec::new();
-        for record in &records {
-            let mut entry = json!(JobSummary::of_run(record, &*backend));
-            entry["workflow"] = json!(record.run.plan.workflow);
-            entry["job"] = json!(record.run.plan.job);
-            entries.push(entry);
-        }
-        summary.more.insert("runs", entries.into());
-    } else if records.is_empty() {
-        invocation.terminal.progress("there are no runs");
-    } else {
-        invocation.terminal.print(&run_table(&records));
-    }
-    Ok(())
+    Ok(records)
 }
 
 pub(super) async fn status(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
-    let (backend, record) = find(invocation, name).await?;
-    let mut handle = backend.open(record).await.explained()?;
-    let mut record = handle.record().clone();
-    let mut ranks = handle.ranks();
-    ranks.retain(|rank| record.status.is_current(rank.id));
-    record.status.note_results(&ranks);
-    let running: Vec<RankId> = ranks.iter().filter(|it| it.state == RankState::Running).map(|it| it.id).collect();
-    let mut silences = BTreeMap::new();
-    for (id, write) in handle.last_writes(&running).await {
-        let (LastWrite::Line(since) | LastWrite::NoLine { started: since }) = write;
-        silences.insert(id.rank, Duration::from_millis(now().saturating_sub(since)));
-    }
-    summary.describe_run(&record, &*backend);
-    for rank in summary.jobs.values_mut().flat_map(|job| &mut job.ranks) {
-        rank.silent_seconds = silences.get(&rank.rank).map(Duration::as_secs);
-    }
-    if !invocation.json {
-        invocation.terminal.print(&run_details(&record, &ranks, &silences, backend.output_folder(&record.run)));
+    let (backend, target) = find_all(invocation, name).await?;
+    match target {
+        Target::Run(record) => status::of_run(invocation, &*backend, record, summary).await?,
+        Target::Cells(records) => status::of_cells(invocation, &*backend, records, summary).await,
+        Target::Submission(record) => submissions::status(invocation, &*backend, &record, summary).await?,
     }
     Ok(())
 }
 
 /// Supervises too, so that a run whose command was killed still comes to its end.
 pub(super) async fn wait(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
-    let Some(found) = invocation.interrupt.run_until_cancelled(find(invocation, name)).await else { return Ok(()) };
-    let (backend, record) = found?;
-    let record = supervise(&backend, record, &supervise_options(invocation)).await.explained()?;
-    conclude(invocation, &record, &*backend, summary)
+    let Some(found) = invocation.interrupt.run_until_cancelled(find_all(invocation, name)).await else { return Ok(()) };
+    let (backend, target) = found?;
+    let records = match target {
+        Target::Run(record) => vec![record],
+        Target::Cells(records) => records,
+        Target::Submission(record) => return submissions::wait(invocation, &*backend, record, summary).await,
+    };
+    warn_of_cells_to_come(invocation, &*backend, name, &records).await?;
+    let records = supervise_all(&backend, records, &supervise_options(invocation)).await?;
+    conclude(invocation, &records, &*backend, summary)
 }
 
 pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
-    let (backend, record) = find(invocation, name).await?;
+    let (backend, target) = find_all(invocation, name).await?;
+    let mut records = match target {
+        Target::Run(record) => vec![record],
+        Target::Cells(records) => records,
+        Target::Submission(record) => return submissions::cancel(invocation, &backend, record, summary).await,
+    };
+    warn_of_cells_to_come(invocation, &*backend, name, &records).await?;
     let options = supervise_options(invocation);
     options.cancel.cancel();
-    let record = supervise(&backend, record, &options).await.explained()?;
-    summary.describe_run(&record, &*backend);
-    let name = &record.run.name;
-    invocation.terminal.progress(&match record.status.state() {
-        RunState::Cancelled => format!("run {name} is cancelled"),
-        state => format!("run {name} had already {state}"),
-    });
+    records = supervise_all(&backend, records, &options).await?;
+    summary.describe_runs(&records, &*backend);
+    for RunRecord { run, status } in &records {
+        invocation.terminal.progress(&match status.state() {
+            RunState::Cancelled => format!("run {} is cancelled", run.name),
+            state => format!("run {} had already {state}", run.name),
+        });
+    }
+    Ok(())
+}
+
+/// A job's name stands for runs that exist, which may not be what a user who has just submitted it means.
+async fn warn_of_cells_to_come(
+    invocation: &Invocation,
+    backend: &dyn Backend,
+    name: &str,
+    records: &[RunRecord],
+) -> Result<(), Failure> {
+    let Some(RunRecord { run, .. }) = records.first().filter(|first| first.run.name != name) else { return Ok(()) };
+    let typed = name.strip_prefix(&format!("{}/", run.plan.workflow)).unwrap_or(name);
+    for record in backend.submissions().list(Some(&run.plan.workflow)).await.explained()? {
+        let is_to_come = |job: &&String| names_job(typed, job) && !record.status.jobs.contains_key(*job);
+        let count = record.submission.jobs.iter().filter(is_to_come).count();
+        if count > 0 && !record.status.is_finished() {
+            invocation.terminal.warning(&format!(
+                "submission {} has yet to begin {} of {typed}; name the submission to include what has not begun",
+                record.submission.name,
+                counted(count, "run")
+            ));
+        }
+    }
     Ok(())
 }
 
@@ -114,5 +138,5 @@ pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Sum
     };
     let lookup = look_up(&*backend, &request).await.explained()?;
     let outcome = launch_and_wait(&backend, &request, lookup, &options).await.explained()?;
-    conclude(invocation, &outcome.record, &*backend, summary)
+    conclude(invocation, &[outcome.record], &*backend, summary)
 }

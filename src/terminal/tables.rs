@@ -1,16 +1,15 @@
-//! The tables: of stages at the end of a command, and of runs.
+//! The table of stages, and what else ends a command.
 
-use std::collections::{BTreeMap, HashMap};
 use std::time::Duration;
 
 use bytesize::ByteSize;
 use console::{Style, Term};
 use podwright_engine::Outcome;
-use podwright_launch::{Phase, RankState, RankStatus, RunRecord, RunState, now};
+use podwright_launch::RunState;
 
 use super::cells::fold_stages;
 use super::columns::columns;
-use super::phrases::{activity, duration, helper_restart, outcome_word};
+use super::phrases::{duration, outcome_word};
 use super::printable;
 use super::sweep_table::{shown, sweep_tables};
 use crate::summary::{StageSummary, Summary};
@@ -55,7 +54,7 @@ pub(super) fn closing(summary: &Summary, shows_every_cell: bool) -> String {
             state => format!("run {run} {state}{attempts}\n"),
         };
         if let Some(folder) = &job.output
-            && std::fs::read_dir(folder).is_ok_and(|mut listing| listing.next().is_some())
+            && (job.is_on_cluster || std::fs::read_dir(folder).is_ok_and(|mut listing| listing.next().is_some()))
         {
             text += &format!("  output: {folder}\n");
         }
@@ -67,78 +66,4 @@ pub(super) fn closing(summary: &Summary, shows_every_cell: bool) -> String {
         text += &sweep_tables(summary, &Term::stderr());
     }
     text
-}
-
-fn since(at: u64, until: Option<u64>) -> String {
-    duration(Duration::from_millis(until.unwrap_or_else(now).saturating_sub(at)))
-}
-
-pub(crate) fn run_table(records: &[RunRecord]) -> String {
-    let row = |RunRecord { run, status }: &RunRecord| {
-        let took = status.started.map(|started| since(started, status.finished)).unwrap_or_default();
-        vec![
-            run.name.clone(),
-            status.state().to_string(),
-            run.gang().ranks.len().to_string(),
-            status.attempt.to_string(),
-            since(run.created, None),
-            took,
-        ]
-    };
-    let heading = ["RUN", "STATE", "RANKS", "ATTEMPT", "AGE", "TOOK"].map(str::to_owned).to_vec();
-    columns(&std::iter::once(heading).chain(records.iter().map(row)).collect::<Vec<_>>(), &Term::stdout())
-}
-
-/// `ranks` are those of the current attempt. `silences` says, by rank, how long ago a running rank last wrote.
-pub(crate) fn run_details(
-    record: &RunRecord,
-    ranks: &[RankStatus],
-    silences: &BTreeMap<usize, Duration>,
-    output: Option<String>,
-) -> String {
-    const SILENT_COLUMN: usize = 4;
-    let RunRecord { run, status } = record;
-    let mut text = run_table(std::slice::from_ref(record)) + "\n";
-    if let Some(git) = &run.git {
-        text += &format!("commit: {}{}\n", git.commit, if git.dirty { " (dirty)" } else { "" });
-    }
-    if let Some(folder) = output {
-        text += &format!("output: {folder}\n");
-    }
-    for cause in &status.causes {
-        text += &format!("attempt {}: {}\n", cause.attempt, cause.describe(run.gang()));
-    }
-    for (rank, restart) in &status.helper_restarts {
-        text += &format!("attempt {}: {}\n", status.attempt, helper_restart(run.gang(), *rank, restart));
-    }
-    let by_number: HashMap<usize, &RankStatus> = ranks.iter().map(|rank| (rank.id.rank, rank)).collect();
-    let blamed = status.causes.last().filter(|cause| cause.attempt == status.attempt).and_then(|cause| cause.rank);
-    let mut rows = vec![["RANK", "NAME", "NODE", "EXIT", "SILENT", "STATE"].map(str::to_owned).to_vec()];
-    for number in 0..run.gang().ranks.len() {
-        let result = status.ranks.get(&number).cloned().unwrap_or_default();
-        let state = match by_number.get(&number) {
-            _ if blamed == Some(number) => "failed".to_owned(),
-            _ if result.succeeded => "succeeded".to_owned(),
-            Some(rank) if !matches!(rank.state, RankState::Succeeded | RankState::Failed(_)) => activity(rank),
-            None if status.phase == Phase::Launched && status.helper_restarts.contains_key(&number) => {
-                "restarting".to_owned()
-            }
-            _ => "stopped".to_owned(),
-        };
-        let exit_code = result.exit_code.map(|code| code.to_string()).unwrap_or_default();
-        rows.push(vec![
-            number.to_string(),
-            run.gang().label(number),
-            result.node.unwrap_or_default(),
-            exit_code,
-            silences.get(&number).copied().map(duration).unwrap_or_default(),
-            state,
-        ]);
-    }
-    if silences.is_empty() {
-        for row in &mut rows {
-            row.remove(SILENT_COLUMN);
-        }
-    }
-    printable(&format!("{}\n\n{}", text.trim_end(), columns(&rows, &Term::stdout())))
 }

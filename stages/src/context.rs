@@ -40,7 +40,7 @@ pub(crate) struct GitHead {
 /// `None` if nothing is launched.
 fn backend_capabilities(request: &Request) -> Option<Capabilities> {
     match &request.goal {
-        Goal::Launch(launching) => Some(capabilities(launching.kind)),
+        Goal::Launch(launching) | Goal::Submit(launching) => Some(capabilities(launching.kind)),
         Goal::Build | Goal::Render => None,
     }
 }

@@ -16,6 +16,7 @@ mod once;
 mod process;
 mod request;
 mod session;
+mod submission;
 mod unusable_files;
 
 pub use explain::Explain;
@@ -26,3 +27,4 @@ pub use lower::execute;
 pub use lower::push_own_program;
 pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};
 pub use session::Session;
+pub use submission::run_submission_task;

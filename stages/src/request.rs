@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
 use podwright_engine::{Progress, Report};
-use podwright_launch::{Backend, Manifests, Observer, RunRecord};
+use podwright_launch::{Backend, Manifests, Observer, RunRecord, Submitted};
 use podwright_oci::{BaseName, Repository};
 use podwright_spec::{Backend as BackendKind, Job, Workflow};
 use tokio_util::sync::CancellationToken;
@@ -43,6 +43,8 @@ pub enum Goal {
     Build,
     Render,
     Launch(Arc<Launching>),
+    /// Hand the plans to a supervisor, which launches them.
+    Submit(Arc<Launching>),
 }
 
 pub struct Launching {
@@ -63,6 +65,8 @@ pub struct Outcome {
     pub stages: Vec<Report>,
     pub jobs: Vec<JobResult>,
     pub uploaded_bytes: u64,
+    /// For [`Goal::Submit`].
+    pub submitted: Option<Arc<Submitted>>,
     /// For [`Goal::Render`]: each job's objects.
     pub manifests: Vec<Box<dyn Manifests>>,
 }

@@ -59,3 +59,12 @@ pub(crate) fn backend_with_supervisor_task(task: &OsStr) -> Option<BackendKind> 
         _ => None,
     }
 }
+
+/// The backend whose submissions' supervisors are started with this internal task.
+pub(crate) fn backend_with_submission_task(task: &OsStr) -> Option<BackendKind> {
+    match task.to_str()? {
+        machine::SUBMISSION_TASK => Some(BackendKind::Local),
+        kubernetes::SUBMISSION_TASK => Some(BackendKind::Kubernetes),
+        _ => None,
+    }
+}

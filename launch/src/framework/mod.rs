@@ -2,7 +2,7 @@
 
 pub(crate) mod mpi;
 mod ports;
-mod upstream;
+pub(crate) mod upstream;
 
 use std::collections::BTreeMap;
 use std::net::Ipv6Addr;

@@ -14,11 +14,11 @@ fn variables(run: &Run) -> impl Iterator<Item = &Variable> {
 }
 
 /// The name of the output folder of the job, or of its one cell that the run needs.
-pub(super) fn output<'a>(run: &'a Run, job: &'a str) -> Option<&'a str> {
+pub(crate) fn output<'a>(run: &'a Run, job: &'a str) -> Option<&'a str> {
     entries_of_job(&run.inputs, job).next().map(|(_, folder)| folder.as_str())
 }
 
-pub(super) fn value<'a>(run: &'a Run, job: &'a str, name: &str) -> Option<&'a str> {
+pub(crate) fn value<'a>(run: &'a Run, job: &'a str, name: &str) -> Option<&'a str> {
     entries_of_job(&run.upstream, job).next()?.1.values.get(name).map(String::as_str)
 }
 

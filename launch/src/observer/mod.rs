@@ -24,6 +24,10 @@ pub trait Observer: Send + Sync {
     fn warn_once(&self, message: String) {
         self.warn(message);
     }
+    /// False where no one would read it, so that a launch follows no logs.
+    fn wants_output(&self) -> bool {
+        true
+    }
     /// Whole lines, each ending in `\n` or `\r`.
     async fn output(&self, run: &Run, rank: usize, lines: Vec<u8>);
 }

@@ -6,6 +6,7 @@
 
 mod gang;
 mod status;
+mod submission;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -22,6 +23,9 @@ use crate::plan::{JobPlan, SupervisorImage};
 use crate::record::{Git, Run, RunStatus, UpstreamRun};
 
 pub(crate) use self::status::StoredFault;
+pub(crate) use self::submission::{
+    decode_submission, decode_submission_status, decode_work, encode_submission, encode_submission_status, encode_work,
+};
 
 const LATEST_VERSION: u32 = 2;
 
@@ -42,6 +46,8 @@ struct StoredPlan {
     cache: Option<bool>,
     fingerprint: Option<String>,
     supervisor_image: Option<StoredSupervisorImage>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    params: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -110,6 +116,7 @@ impl StoredPlan {
             has_dependents: plan.has_dependents,
             cache: Some(plan.cache),
             fingerprint: plan.fingerprint.clone(),
+            params: plan.params.clone(),
             supervisor_image,
         }
     }
@@ -127,6 +134,7 @@ impl StoredPlan {
             cache: self.cache.unwrap_or(true),
             gang: self.gang.into_gang()?,
             fingerprint: self.fingerprint,
+            params: self.params,
             supervisor_image,
         })
     }
@@ -281,6 +289,7 @@ mod tests {
         let mut plan = JobPlan::example(2, 1);
         plan.needs = vec!["prepare".to_owned()];
         plan.cache = false;
+        plan.params.insert("lr".to_owned(), "1e-3".to_owned());
         plan.has_dependents = true;
         plan.supervisor_image = Some(SupervisorImage { name: "own".to_owned(), architecture: Some("arm64".into()) });
         plan.gang.shapes[0].settings.keeps_entrypoint = true;

@@ -3,6 +3,7 @@
 
 mod blame;
 mod decide;
+mod outlook;
 mod restarts;
 #[cfg(test)]
 mod simulation;
@@ -19,6 +20,7 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::blame::RECOVERY_TIMEOUT;
 use self::decide::{Step, decide};
+pub use self::outlook::as_it_stands;
 use self::view::{Silence, View};
 use crate::backend::{Backend, RunHandle};
 use crate::error::{Error, ErrorKind};

@@ -143,6 +143,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
         name: reader.value(fields.get("name"), values::name)?,
         workspaces: workspaces.into_iter().filter_map(|(name, workspace)| Some((name, workspace?))).collect(),
         warnings: source.problems(std::mem::take(&mut reader.warnings)).list,
+        params: reader.params.clone(),
         source: source.clone(),
         root,
     })

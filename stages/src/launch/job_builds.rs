@@ -8,6 +8,7 @@ use podwright_spec::{Backend as BackendKind, Job};
 
 use super::key;
 use super::local_files::LocalFiles;
+use super::params::shown_params;
 use crate::builders::Built;
 use crate::context::Context;
 use crate::image::{Patched, content_tag};
@@ -133,6 +134,7 @@ impl JobBuilds {
             cache: self.job.cache,
             fingerprint: Some(key::fingerprint(&gang, &sources)),
             gang,
+            params: shown_params(&workflow.params),
             supervisor_image: None,
         })
     }

@@ -8,11 +8,13 @@ mod job_builds;
 mod key;
 mod load;
 mod local_files;
+mod params;
 mod plan;
 mod render;
 mod schedule;
 mod slots;
 mod snapshot;
+mod submit;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +22,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey};
 use podwright_launch::{
-    Decision, JobPlan, LaunchOptions, LaunchReason, NeededRuns, RunLookup, RunRecord, RunRequest, SweepRuns,
+    Decision, JobPlan, LaunchOptions, LaunchReason, Ledger, NeededRuns, RunLookup, RunRecord, RunRequest, SweepRuns,
     launch_and_wait, look_up, replace_other_runs,
 };
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -37,6 +39,7 @@ pub use self::schedule::Schedule;
 pub(crate) use self::schedule::ScheduledJob;
 use self::slots::Ticket;
 pub(crate) use self::snapshot::Snapshot;
+pub(crate) use self::submit::Submit;
 use crate::explain::Explain;
 use crate::request::Launching;
 
@@ -69,6 +72,8 @@ struct Launch {
     /// For a cell under `maxParallel`.
     ticket: Option<Ticket>,
     room: Arc<Semaphore>,
+    /// Under `submit`. It holds the job to the run that it has begun with.
+    ledger: Option<Arc<Ledger>>,
 }
 
 struct Facts {
@@ -96,13 +101,20 @@ impl Launch {
     }
 
     async fn look_up(&self, request: &RunRequest) -> Result<RunLookup, Failure> {
+        match &self.ledger {
+            Some(ledger) => ledger.look_up(request, || self.look_up_afresh(request)).await.explained(),
+            None => self.look_up_afresh(request).await.explained(),
+        }
+    }
+
+    async fn look_up_afresh(&self, request: &RunRequest) -> Result<RunLookup, podwright_launch::Error> {
         let backend = &*self.launching.backend;
-        let Some(sweep_runs) = &self.sweep_runs else { return look_up(backend, request).await.explained() };
-        let listing = sweep_runs.listing(backend, &request.plan).await.explained()?;
+        let Some(sweep_runs) = &self.sweep_runs else { return look_up(backend, request).await };
+        let listing = sweep_runs.listing(backend, &request.plan).await?;
         if let Some(ticket) = &self.ticket {
             ticket.count_live_cells(&listing.live_cells);
         }
-        listing.look_up(backend, request).await.explained()
+        listing.look_up(backend, request).await
     }
 
     fn request(&self, key: StageKey, facts: &Facts) -> RunRequest {
@@ -150,7 +162,10 @@ impl Stage for Launch {
         Ok(lookup)
     }
 
-    async fn after_hit(&self, key: StageKey, facts: Facts, _: &RunRecord) -> Result<(), Failure> {
+    async fn after_hit(&self, key: StageKey, facts: Facts, record: &RunRecord) -> Result<(), Failure> {
+        if let Some(ledger) = &self.ledger {
+            ledger.note_reuse(&facts.plan.job, record);
+        }
         let request = self.request(key, &facts);
         let found = facts.found.ok_or_else(not_looked_up)?;
         replace_other_runs(&self.launching.backend, &request, &found, &self.options.observer).await.explained()
@@ -159,7 +174,8 @@ impl Stage for Launch {
     async fn wait_for_turn(&self, key: StageKey, facts: &mut Facts) -> Result<(), Failure> {
         let found = facts.found.as_ref().ok_or_else(not_looked_up)?;
         if let Some(ticket) = &self.ticket {
-            if matches!(found.decision, Decision::Attach(_)) {
+            let has_begun = self.ledger.as_ref().is_some_and(|ledger| ledger.has_begun(&facts.plan.job));
+            if has_begun || matches!(found.decision, Decision::Attach(_)) {
                 ticket.take_slot_now();
             } else if !ticket.has_slot() {
                 // A run that is to be replaced must not hold its nodes while its successor waits.
@@ -178,7 +194,10 @@ impl Stage for Launch {
         let mut request = self.request(key, &facts);
         request.git = self.options.interrupt.run_until_cancelled(self.git.clone()).await.flatten();
         let found = facts.found.ok_or_else(not_looked_up)?;
-        let outcome = launch_and_wait(&self.launching.backend, &request, found, &self.options).await.explained()?;
+        let outcome = match &self.ledger {
+            Some(ledger) => ledger.launch_and_wait(&request, found, &self.options).await.explained()?,
+            None => launch_and_wait(&self.launching.backend, &request, found, &self.options).await.explained()?,
+        };
         let failure = match outcome.detached {
             Some(detached) => detached.explained().err(),
             None => failure_of(&outcome.record),

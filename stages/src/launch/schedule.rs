@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use futures::FutureExt;
 use podwright_engine::{Failure, Graph, Handle};
-use podwright_launch::{Git, JobPlan, LaunchOptions, RunRecord, SweepRuns};
+use podwright_launch::{Git, JobPlan, LaunchOptions, Ledger, RunRecord, SweepRuns};
 use podwright_spec::{Cell, declared_name};
 use tokio::sync::Semaphore;
 
@@ -27,6 +27,8 @@ pub struct Schedule {
     sweeps: HashMap<String, Sweep>,
     failed_runs: Arc<FailedRuns>,
     room: Arc<Semaphore>,
+    /// For a submission. It is set before any stage is added.
+    pub(crate) ledger: Option<Arc<Ledger>>,
 }
 
 /// What the cells of one job share.
@@ -57,6 +59,7 @@ impl Schedule {
             sweeps: HashMap::new(),
             failed_runs: Arc::default(),
             room: Arc::new(Semaphore::new(RUNS_AT_ONCE)),
+            ledger: None,
         }
     }
 
@@ -99,6 +102,7 @@ impl Schedule {
             sweep_runs: sweep.map(|sweep| Arc::clone(&sweep.runs)),
             ticket: sweep.and_then(|sweep| sweep.slots.as_ref()).map(|slots| slots.ticket(job.name)),
             room: Arc::clone(&self.room),
+            ledger: self.ledger.clone(),
         };
         self.runs.insert(job.name.to_owned(), graph.add(format!("launch:{}", job.name), after, launch));
         Ok(())

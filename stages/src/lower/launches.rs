@@ -4,21 +4,22 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Graph, Handle, Outcome, Report, StageIndex};
-use podwright_launch::{CallerVariables, GcGuard, LaunchOptions, RunRecord, StateFolder, capabilities};
+use podwright_launch::{CallerVariables, GcGuard, LaunchOptions, RunRecord, StateFolder, Submitted, capabilities};
 use podwright_spec::Job;
 
 use super::images::ImageStages;
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::launch::{
-    JobBuilds, PLAN_KIND, Plan, PlanSource, Schedule, ScheduledJob, ShapeBuild, Snapshot, StagedPayloads,
+    JobBuilds, PLAN_KIND, Plan, PlanSource, Schedule, ScheduledJob, ShapeBuild, Snapshot, StagedPayloads, Submit,
     SupervisorSource, ask_git, no_git,
 };
-use crate::request::{Launching, Request};
+use crate::request::{Goal, Launching, Request};
 
 /// Until this is dropped, `gc` leaves alone the files and the finished runs that jobs to come will need.
 pub(super) struct LaunchStages {
     schedule: Schedule,
+    submitted: Option<Handle<Submitted>>,
     staged: Arc<StagedPayloads>,
     _workflow_hold: Option<GcGuard>,
 }
@@ -53,11 +54,13 @@ impl LaunchStages {
             interrupt: request.cancel.clone(),
             variables: variables.clone(),
         };
-        let schedule = Schedule::with_git_answer(Arc::clone(launching), options, git);
-        let mut stages = Self { schedule, staged: Arc::default(), _workflow_hold: hold };
+        let schedule = Schedule::with_git_answer(Arc::clone(launching), options.clone(), git.clone());
+        let mut stages = Self { schedule, submitted: None, staged: Arc::default(), _workflow_hold: hold };
 
+        let submits = matches!(request.goal, Goal::Submit(_));
+        let mut plans = Vec::new();
         let mut supervisor_source = None;
-        if launching.detach && capabilities.needs_supervisor_image {
+        if (launching.detach || submits) && capabilities.needs_supervisor_image {
             supervisor_source = Some(match &request.workflow.kubernetes.supervisor_image {
                 Some(name) => SupervisorSource::Named(name.clone()),
                 None => SupervisorSource::OwnProgram(images.own_program(graph)?),
@@ -65,9 +68,8 @@ impl LaunchStages {
         }
         for builds in jobs {
             let job = &builds.job;
-            warn_of_unset_variables(request, job, &variables);
             let detach = launching.detach && !needed_now.contains(&job.name);
-            let supervisor = if detach { supervisor_source.clone() } else { None };
+            let supervisor = if detach || submits { supervisor_source.clone() } else { None };
             let mut built = builds.last_stages();
             if let Some(SupervisorSource::OwnProgram(image)) = &supervisor {
                 built.push(image.last_stage());
@@ -82,11 +84,27 @@ impl LaunchStages {
                 staged: Arc::clone(&stages.staged),
             };
             let plan = graph.add(format!("launch:{} (plan)", job.name), built, plan);
+            if submits {
+                plans.push(plan);
+                continue;
+            }
+            warn_of_unset_variables(request, job, &variables);
 
             let scheduled = ScheduledJob { name: &job.name, needs: &job.needs, cell: job.cell.as_ref(), detach };
             stages.schedule.add(graph, &scheduled, PlanSource::Stage(plan))?;
         }
+        if submits {
+            let workflow = request.workflow.name.clone();
+            let after: Vec<StageIndex> = plans.iter().map(Handle::index).collect();
+            let id = format!("submit:{workflow}");
+            let stage = Submit { workflow, plans, launching: Arc::clone(launching), options, git };
+            stages.submitted = Some(graph.add(id, after, stage));
+        }
         Ok(stages)
+    }
+
+    pub(super) fn submitted(&self) -> Option<Arc<Submitted>> {
+        self.submitted.as_ref()?.get().ok()
     }
 
     /// The job's run as it was last seen, if it has one.

@@ -36,7 +36,7 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
         jobs.push(Arc::new(add_builds(&context, &mut graph, &mut images, job, label)?));
     }
     let mut launches = None;
-    if let Goal::Launch(launching) = &request.goal {
+    if let Goal::Launch(launching) | Goal::Submit(launching) = &request.goal {
         launches = Some(LaunchStages::add(&context, launching, &mut graph, &mut images, &jobs)?);
     }
     if context.delivery() == Some(Delivery::Files) {
@@ -64,6 +64,7 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
             record: launches.as_ref().and_then(|launches| launches.record(&builds.job.name)),
         });
     }
+    outcome.submitted = launches.as_ref().and_then(LaunchStages::submitted);
     outcome.uploaded_bytes = context.uploader.as_ref().map_or(0, |uploader| uploader.uploaded_bytes());
     // Freeing a large workspace's entries takes a while, and the caller need not wait for it.
     let results = (jobs, images.into_results());

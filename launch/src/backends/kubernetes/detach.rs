@@ -1,9 +1,9 @@
-//! The supervisor that stays in the cluster: a small Job, with only the rights that its run needs.
+//! The supervisor that stays in the cluster: a small Job, with only the rights that its run or submission needs.
 
 use std::time::{Duration, Instant};
 
 use k8s_openapi::api::batch::v1::Job;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
 use kube::api::{ListParams, Patch, PatchParams};
 use podwright_spec::{Framework, Scheduler};
 use serde::de::IgnoredAny;
@@ -13,7 +13,7 @@ use super::api::Cluster;
 use super::events::last_warning;
 use super::gang_scheduler::{api_group, is_kueue};
 use super::kueue::{self, QUEUE_LABEL, Workload, is_suspended};
-use super::objects::{labels, object};
+use super::objects::labels;
 use super::pod_facts::PodFacts;
 use super::rank_status::blocker_and_detail;
 use super::{passed_variables, pod, record};
@@ -28,7 +28,29 @@ const START_WITHIN: Duration = Duration::from_secs(120);
 const LOOK_FOR_REASON_EVERY: Duration = Duration::from_secs(3);
 const LABEL: &str = "podwright.io/supervisor";
 
-/// Returns once the supervisor runs, or the run has ended. Its time in a queue of Kueue's has no limit.
+/// What differs between the supervisor of a run and that of a submission.
+pub(super) struct Supervisor {
+    /// What it supervises, as messages name it.
+    pub subject: String,
+    /// Of each of its objects.
+    pub name: String,
+    /// That of its run or submission.
+    pub id: String,
+    pub labels: Value,
+    pub task: &'static str,
+    pub argument: String,
+    pub image: SupervisorImage,
+    pub pull_secrets: Vec<Value>,
+    pub rules: Vec<Value>,
+    /// For a Job that Kueue would suspend without giving it a queue.
+    pub queue: Option<String>,
+    /// More fields of its pod's spec.
+    pub pod: Value,
+    /// More fields of its container.
+    pub container: Value,
+}
+
+/// Returns once the supervisor runs, or the run has ended.
 pub(super) async fn start_supervisor(
     cluster: &Cluster,
     run: &Run,
@@ -36,54 +58,158 @@ pub(super) async fn start_supervisor(
     observer: &dyn Observer,
 ) -> Result<(), Error> {
     let Some(owner) = record::fetch(cluster, &run.name).await? else { return Ok(()) };
-    // An account can pass on only the rights that it has, and the supervisor can do without this one.
-    let may_read_workloads = is_kueue(run) && Workload::of_attempt(cluster, run, 1).await.is_ok();
-    let [account, role, binding, mut job] = objects(run, &cluster.namespace, image, rules(run, may_read_workloads));
-    for object in [account, role, binding] {
-        cluster.create::<IgnoredAny>(object, Some(&owner)).await?;
+    let supervisor = Supervisor::of_run(run, image, rules(run, may_read_workloads(cluster, run).await));
+    supervisor.start(cluster, &owner, || has_run_ended(cluster, run), observer).await
+}
+
+async fn has_run_ended(cluster: &Cluster, run: &Run) -> Result<bool, Error> {
+    let map = record::fetch(cluster, &run.name).await?;
+    Ok(map.is_none_or(|map| record::read_status(&map).is_ok_and(|status| status.is_finished())))
+}
+
+/// An account can pass on only the rights that it has, and the supervisor can do without this one.
+pub(super) async fn may_read_workloads(cluster: &Cluster, run: &Run) -> bool {
+    is_kueue(run) && Workload::of_attempt(cluster, run, 1).await.is_ok()
+}
+
+pub(super) fn kueue_queue(run: &Run) -> Option<String> {
+    run.gang().policy.gang.as_ref().filter(|_| is_kueue(run))?.queue.clone()
+}
+
+impl Supervisor {
+    fn of_run(run: &Run, image: &SupervisorImage, rules: Vec<Value>) -> Self {
+        Self {
+            subject: format!("run {}", run.name),
+            name: run.object_name(0, "supervisor"),
+            id: run.id.clone(),
+            labels: labels(run),
+            task: SUPERVISOR_TASK,
+            argument: run.name.clone(),
+            image: image.clone(),
+            pull_secrets: pod::pull_secrets(run),
+            rules,
+            queue: kueue_queue(run),
+            pod: json!({}),
+            container: json!({}),
+        }
     }
-    let name = run.object_name(0, "supervisor");
-    let gang = run.gang().policy.gang.as_ref().filter(|_| is_kueue(run));
-    kueue::fit_supervisor_to_queue(cluster, &mut job, gang.and_then(|gang| gang.queue.as_deref())).await;
-    let mut job = cluster.create::<Job>(job, Some(&owner)).await?.unwrap_or_default();
-    let mut began = Instant::now();
-    let mut looked_at = Instant::now();
-    let mut reason = None;
-    loop {
-        let pods = supervisor_pods(cluster, run).await?;
-        if pods.iter().any(|pod| matches!(pod.status.phase.as_deref(), Some("Running" | "Succeeded"))) {
-            return Ok(());
+
+    pub(super) fn add_rule(&mut self, rule: Value) {
+        if !self.rules.contains(&rule) {
+            self.rules.push(rule);
         }
-        let map = record::fetch(cluster, &run.name).await?;
-        if map.is_none_or(|map| record::read_status(&map).is_ok_and(|status| status.is_finished())) {
-            return Ok(());
+    }
+
+    /// Returns once it runs, or its subject has ended. Its time in a queue of Kueue's has no limit.
+    pub(super) async fn start<F: Future<Output = Result<bool, Error>>>(
+        &self,
+        cluster: &Cluster,
+        owner: &ConfigMap,
+        has_ended: impl Fn() -> F,
+        observer: &dyn Observer,
+    ) -> Result<(), Error> {
+        let Self { name, subject, .. } = self;
+        let [account, role, binding, mut job] = self.objects(&cluster.namespace);
+        for object in [account, role, binding] {
+            cluster.create::<IgnoredAny>(object, Some(owner)).await?;
         }
-        if looked_at.elapsed() > LOOK_FOR_REASON_EVERY {
-            looked_at = Instant::now();
-            // An account that may not read it knows it only as it was created.
-            let api = cluster.api::<Job>();
-            job = cluster.call("read a Job", || api.get(&name)).await.unwrap_or(job);
-            let latest = reason_for_waiting(cluster, &job, pods.last()).await;
-            if let Some(latest) = latest.filter(|latest| Some(latest) != reason.as_ref()) {
-                observer.note(format!("the supervisor of run {} is waiting: {latest}", run.name));
-                reason = Some(latest);
+        kueue::fit_supervisor_to_queue(cluster, &mut job, self.queue.as_deref()).await;
+        let mut job = cluster.create::<Job>(job, Some(owner)).await?.unwrap_or_default();
+        let mut began = Instant::now();
+        let mut looked_at = Instant::now();
+        let mut reason = None;
+        loop {
+            let pods = supervisor_pods(cluster, &self.id).await?;
+            if pods.iter().any(|pod| matches!(pod.status.phase.as_deref(), Some("Running" | "Succeeded"))) {
+                return Ok(());
             }
+            if has_ended().await? {
+                return Ok(());
+            }
+            if looked_at.elapsed() > LOOK_FOR_REASON_EVERY {
+                looked_at = Instant::now();
+                // An account that may not read it knows it only as it was created.
+                let api = cluster.api::<Job>();
+                job = cluster.call("read a Job", || api.get(name)).await.unwrap_or(job);
+                let latest = reason_for_waiting(cluster, &job, pods.last()).await;
+                if let Some(latest) = latest.filter(|latest| Some(latest) != reason.as_ref()) {
+                    observer.note(format!("the supervisor of {subject} is waiting: {latest}"));
+                    reason = Some(latest);
+                }
+            }
+            if is_suspended(&job) || pods.iter().any(|pod| pod.gates().iter().any(|gate| gate == kueue::GATE)) {
+                began = Instant::now();
+            }
+            if began.elapsed() > START_WITHIN {
+                let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+                let hint = format!("see more with `kubectl describe job {name}`");
+                return Err(Error::new(format!("the supervisor of {subject} has not started{reason}"), hint));
+            }
+            let pause = if is_suspended(&job) { LOOK_FOR_REASON_EVERY } else { Duration::from_millis(300) };
+            tokio::time::sleep(pause).await;
         }
-        if is_suspended(&job) || pods.iter().any(|pod| pod.gates().iter().any(|gate| gate == kueue::GATE)) {
-            began = Instant::now();
-        }
-        if began.elapsed() > START_WITHIN {
-            let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
-            let hint = format!("see more with `kubectl describe job {name}`");
-            return Err(Error::new(format!("the supervisor of run {} has not started{reason}", run.name), hint));
-        }
-        let pause = if is_suspended(&job) { LOOK_FOR_REASON_EVERY } else { Duration::from_millis(300) };
-        tokio::time::sleep(pause).await;
+    }
+
+    fn objects(&self, namespace: &str) -> [Value; 4] {
+        const RBAC: &str = "rbac.authorization.k8s.io";
+        let Self { name, image, .. } = self;
+        let mut pod_labels = self.labels.clone();
+        pod_labels[LABEL] = json!(self.id);
+        // Kubernetes would leave it on a dead node for five minutes, and the gang with it.
+        let leave_soon =
+            |key: &str| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5});
+        let mut spec = json!({
+            "serviceAccountName": name,
+            "restartPolicy": "OnFailure",
+            "enableServiceLinks": false,
+            // It works on until it is killed, so it still sees why a rank that is drained with it has ended.
+            "terminationGracePeriodSeconds": 5,
+            "imagePullSecrets": self.pull_secrets,
+            "nodeSelector": image.architecture.as_ref().map(|architecture| json!({"kubernetes.io/arch": architecture})),
+            "tolerations": [leave_soon("node.kubernetes.io/not-ready"), leave_soon("node.kubernetes.io/unreachable")],
+            "securityContext": {"runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
+            "containers": [{
+                "name": "supervisor",
+                "image": image.name,
+                "command": ["podwright", INTERNAL_COMMAND, self.task, namespace, self.argument],
+                "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
+                "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
+            }],
+        });
+        add_fields(&mut spec, &self.pod);
+        add_fields(&mut spec["containers"][0], &self.container);
+        let object = |api_version: &str, kind: &str, mut body: Value| {
+            body["apiVersion"] = json!(api_version);
+            body["kind"] = json!(kind);
+            body["metadata"] = json!({"name": name, "labels": self.labels});
+            body
+        };
+        let template = json!({"metadata": {"labels": pod_labels, "annotations": {"sidecar.istio.io/inject": "false"}}, "spec": spec});
+        let binding = json!({
+            "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
+        });
+        [
+            object("v1", "ServiceAccount", json!({})),
+            object(&format!("{RBAC}/v1"), "Role", json!({"rules": self.rules})),
+            object(&format!("{RBAC}/v1"), "RoleBinding", binding),
+            object(
+                "batch/v1",
+                "Job",
+                json!({"spec": {"backoffLimit": 1000, "ttlSecondsAfterFinished": 600, "template": template}}),
+            ),
+        ]
     }
 }
 
-async fn supervisor_pods(cluster: &Cluster, run: &Run) -> Result<Vec<PodFacts>, Error> {
-    let params = ListParams::default().labels(&format!("{LABEL}={}", run.id));
+fn add_fields(object: &mut Value, more: &Value) {
+    for (name, value) in more.as_object().into_iter().flatten() {
+        object[name] = value.clone();
+    }
+}
+
+async fn supervisor_pods(cluster: &Cluster, id: &str) -> Result<Vec<PodFacts>, Error> {
+    let params = ListParams::default().labels(&format!("{LABEL}={id}"));
     cluster.list_all(params, |pod: Pod| Some(PodFacts::from(pod))).await
 }
 
@@ -116,7 +242,7 @@ pub(super) enum Tracking {
 /// A Job waits twice as long after each pod that it has lost, up to ten minutes, and the gang would be on its own
 /// meanwhile. A pod that it does not track is replaced at once. So a supervisor is untracked while it works, and tracked
 /// again for its success. Should either step fail, its replacement is only late, or finds the run finished.
-pub(super) async fn set_tracking(cluster: &Cluster, run: &Run, tracking: Tracking) {
+pub(super) async fn set_tracking(cluster: &Cluster, id: &str, tracking: Tracking) {
     const FINALIZER: &str = "batch.kubernetes.io/job-tracking";
     let patch = Patch::Strategic(match tracking {
         Tracking::On => json!({"metadata": {"finalizers": [FINALIZER]}}),
@@ -124,7 +250,7 @@ pub(super) async fn set_tracking(cluster: &Cluster, run: &Run, tracking: Trackin
     });
     let api = cluster.api::<Pod>();
     let params = PatchParams::default();
-    for pod in supervisor_pods(cluster, run).await.unwrap_or_default() {
+    for pod in supervisor_pods(cluster, id).await.unwrap_or_default() {
         if let Some(name) = pod.metadata.name.as_ref().filter(|_| !pod.is_deleted() && !pod.has_final_phase()) {
             _ = cluster.call("update the supervisor's Pod", || api.patch(name, &params, &patch)).await;
         }
@@ -133,17 +259,18 @@ pub(super) async fn set_tracking(cluster: &Cluster, run: &Run, tracking: Trackin
 
 /// The objects that a dry run can judge. A RoleBinding is refused for as long as its Role does not exist.
 pub(super) fn samples(run: &Run, namespace: &str, image: &SupervisorImage) -> Vec<Value> {
-    objects(run, namespace, image, rules(run, false))
+    Supervisor::of_run(run, image, rules(run, false))
+        .objects(namespace)
         .into_iter()
         .filter(|object| object["kind"] != "RoleBinding")
         .collect()
 }
 
-fn rule(group: &str, resource: &str, verbs: &[&str]) -> Value {
+pub(super) fn rule(group: &str, resource: &str, verbs: &[&str]) -> Value {
     json!({"apiGroups": [group], "resources": [resource], "verbs": verbs})
 }
 
-fn rules(run: &Run, may_read_workloads: bool) -> Vec<Value> {
+pub(super) fn rules(run: &Run, may_read_workloads: bool) -> Vec<Value> {
     let mut own_record = rule("", "configmaps", &["get", "list", "watch", "patch"]);
     own_record["resourceNames"] = json!([run.name]);
     let mut rules = vec![
@@ -172,50 +299,4 @@ fn rules(run: &Run, may_read_workloads: bool) -> Vec<Value> {
         });
     }
     rules
-}
-
-fn objects(run: &Run, namespace: &str, image: &SupervisorImage, rules: Vec<Value>) -> [Value; 4] {
-    const RBAC: &str = "rbac.authorization.k8s.io";
-    let name = run.object_name(0, "supervisor");
-    let mut pod_labels = labels(run);
-    pod_labels[LABEL] = json!(run.id);
-    // Kubernetes would leave it on a dead node for five minutes, and the gang with it.
-    let leave_soon =
-        |key: &str| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 5});
-    let spec = json!({
-        "serviceAccountName": name,
-        "restartPolicy": "OnFailure",
-        "enableServiceLinks": false,
-        // It works on until it is killed, so it still sees why a rank that is drained with it has ended.
-        "terminationGracePeriodSeconds": 5,
-        "imagePullSecrets": pod::pull_secrets(run),
-        "nodeSelector": image.architecture.as_ref().map(|architecture| json!({"kubernetes.io/arch": architecture})),
-        "tolerations": [leave_soon("node.kubernetes.io/not-ready"), leave_soon("node.kubernetes.io/unreachable")],
-        "securityContext": {"runAsNonRoot": true, "runAsUser": 65532, "seccompProfile": {"type": "RuntimeDefault"}},
-        "containers": [{
-            "name": "supervisor",
-            "image": image.name,
-            "command": ["podwright", INTERNAL_COMMAND, SUPERVISOR_TASK, namespace, run.name],
-            "resources": {"requests": {"cpu": "10m", "memory": "32Mi"}, "limits": {"cpu": "1", "memory": "512Mi"}},
-            "securityContext": {"allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true, "capabilities": {"drop": ["ALL"]}},
-        }],
-    });
-    let template =
-        json!({"metadata": {"labels": pod_labels, "annotations": {"sidecar.istio.io/inject": "false"}}, "spec": spec});
-    let binding = json!({
-        "roleRef": {"apiGroup": RBAC, "kind": "Role", "name": name},
-        "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": namespace}],
-    });
-    [
-        object(run, "v1", "ServiceAccount", &name, json!({})),
-        object(run, &format!("{RBAC}/v1"), "Role", &name, json!({"rules": rules})),
-        object(run, &format!("{RBAC}/v1"), "RoleBinding", &name, binding),
-        object(
-            run,
-            "batch/v1",
-            "Job",
-            &name,
-            json!({"spec": {"backoffLimit": 1000, "ttlSecondsAfterFinished": 600, "template": template}}),
-        ),
-    ]
 }

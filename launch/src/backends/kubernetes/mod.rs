@@ -23,6 +23,7 @@ mod rank_status;
 mod record;
 mod server_messages;
 mod storage_pod;
+mod submissions;
 mod values;
 mod watch;
 
@@ -39,6 +40,8 @@ use self::attempt::AttemptObjects;
 pub(super) use self::detach::SUPERVISOR_TASK;
 use self::handle::ClusterRun;
 use self::logs::LogCopies;
+use self::submissions::ClusterSubmissions;
+pub(super) use self::submissions::SUBMISSION_TASK;
 use self::watch::{CellWatches, RunWatch};
 use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests, RunFilter, RunHandle};
 use crate::caller_variables::CallerVariables;
@@ -49,6 +52,7 @@ use crate::observer::LineBuffer;
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord, RunStatus};
 use crate::storage::{Storage, StorageOptions};
+use crate::submission::SubmissionStore;
 
 pub(super) const CAPABILITIES: Capabilities =
     Capabilities { delivery: Delivery::PushedImage, is_cluster: true, needs_supervisor_image: true };
@@ -57,6 +61,7 @@ pub(super) struct KubernetesBackend {
     cluster: Cluster,
     log_copies: LogCopies,
     cell_watches: CellWatches,
+    submissions: ClusterSubmissions,
     is_detached_supervisor: bool,
 }
 
@@ -64,6 +69,7 @@ pub(super) async fn connect(settings: &BackendSettings) -> Result<KubernetesBack
     let cluster = Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await?;
     let is_detached_supervisor = settings.is_detached_supervisor;
     Ok(KubernetesBackend {
+        submissions: ClusterSubmissions(cluster.clone()),
         cluster,
         log_copies: LogCopies::default(),
         cell_watches: CellWatches::default(),
@@ -172,6 +178,10 @@ impl Backend for KubernetesBackend {
 
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error> {
         output_owner::swap(&self.cluster, run, expected).await
+    }
+
+    fn submissions(&self) -> &dyn SubmissionStore {
+        &self.submissions
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {

@@ -27,11 +27,13 @@ pub(super) fn compress(bytes: &[u8]) -> ByteString {
 }
 
 /// What is missing or damaged comes out as bytes that do not parse.
-fn decompress(map: &ConfigMap, part: &str) -> Vec<u8> {
+pub(super) fn decompress(map: &ConfigMap, part: &str) -> Vec<u8> {
+    map.binary_data.as_ref().and_then(|data| data.get(part)).map(|packed| unpack(&packed.0)).unwrap_or_default()
+}
+
+pub(super) fn unpack(packed: &[u8]) -> Vec<u8> {
     let mut bytes = Vec::new();
-    if let Some(packed) = map.binary_data.as_ref().and_then(|data| data.get(part)) {
-        _ = flate2::read::GzDecoder::new(&packed.0[..]).take(UNPACKED_LIMIT).read_to_end(&mut bytes);
-    }
+    _ = flate2::read::GzDecoder::new(packed).take(UNPACKED_LIMIT).read_to_end(&mut bytes);
     bytes
 }
 

@@ -16,6 +16,7 @@ mod runtime;
 mod spawner;
 mod state;
 mod status_file;
+mod submissions;
 mod sweep;
 
 use std::collections::BTreeMap;
@@ -37,7 +38,7 @@ pub(super) use self::rank_files::{RankFiles, RankPackages};
 use self::rank_folder::poll_interval;
 pub(super) use self::rank_folder::{RankFolder, Task};
 pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
-pub(crate) use self::spawner::{KEEPER_TASK, SUPERVISOR_TASK};
+pub(crate) use self::spawner::{KEEPER_TASK, SUBMISSION_TASK, SUPERVISOR_TASK};
 use self::spawner::{ProcessSpawner, SupervisorLock};
 use self::state::RUN_FILE;
 pub use self::state::{GcGuard, StateFolder, WorkflowLock};
@@ -51,6 +52,7 @@ use crate::rank::{RankId, RankState};
 use crate::record::{Run, RunRecord};
 use crate::storage::{Storage, StorageOptions};
 use crate::stored::encode_run;
+use crate::submission::SubmissionStore;
 
 pub(super) struct MachineBackend {
     state: StateFolder,
@@ -146,7 +148,7 @@ impl Backend for MachineBackend {
             Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(Error::io("remove", &folder)(error)),
             _ => {}
         }
-        let remaining = || self.state.records(RunFilter::default());
+        let remaining = || self.state.runs_now_and_to_come();
         (self.runtime_of)(&record.run).clean_up_after(&record.run, &remaining).await;
         Ok(())
     }
@@ -172,6 +174,10 @@ impl Backend for MachineBackend {
         fs::create_dir_all(&owners).map_err(Error::io("create", &owners))?;
         write_atomically(&owners.join(&run.output), run.identity().as_bytes())?;
         Ok(true)
+    }
+
+    fn submissions(&self) -> &dyn SubmissionStore {
+        self
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {

@@ -15,6 +15,7 @@ use crate::error::Error;
 
 pub(crate) const KEEPER_TASK: &str = "keep";
 pub(crate) const SUPERVISOR_TASK: &str = "supervise-here";
+pub(crate) const SUBMISSION_TASK: &str = "supervise-submission-here";
 const LOCK_FILE: &str = "supervisors.lock";
 
 /// A shared lock, held by each supervisor of a run that has the variables of its launch.
@@ -56,6 +57,11 @@ impl ProcessSpawner {
     /// The supervisor takes over the lock, as its standard input.
     pub(super) fn supervisor(&self, run: &str, lock: SupervisorLock) -> Command {
         self.command(SUPERVISOR_TASK, run.as_ref(), lock.0)
+    }
+
+    /// The supervisor takes over the lock, as its standard input.
+    pub(super) fn submission_supervisor(&self, submission: &str, lock: File) -> Command {
+        self.command(SUBMISSION_TASK, submission.as_ref(), lock)
     }
 
     fn command(&self, task: &str, subject: &OsStr, lock: File) -> Command {

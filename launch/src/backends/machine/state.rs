@@ -3,6 +3,7 @@
 //! ```text
 //! runs/NAME/{run.json, status.json}
 //! runs/NAME/attempt-N/{plan.json, shared/, rank-R/{task.json, log, exit.json, root/}}
+//! submissions/NAME/{submission.json, work.json, status.json, supervisor.log}
 //! outputs/FOLDER/    owners/FOLDER    files/ID/    workflows/NAME/
 //! ```
 
@@ -17,10 +18,14 @@ use crate::backend::RunFilter;
 use crate::error::Error;
 use crate::names;
 use crate::rank::RankId;
-use crate::record::{Run, RunRecord};
-use crate::stored::decode_run;
+use crate::record::{Run, RunRecord, RunStatus};
+use crate::stored::{decode_run, decode_submission, decode_submission_status, decode_work};
+use crate::submission::{SubmissionRecord, Work};
 
 pub(super) const RUN_FILE: &str = "run.json";
+pub(super) const SUBMISSION_FILE: &str = "submission.json";
+pub(super) const SUBMISSION_STATUS_FILE: &str = "status.json";
+pub(super) const WORK_FILE: &str = "work.json";
 
 #[derive(Clone)]
 pub struct StateFolder {
@@ -64,6 +69,14 @@ impl StateFolder {
 
     pub(super) fn runs(&self) -> PathBuf {
         self.root.join("runs")
+    }
+
+    pub(super) fn submissions(&self) -> PathBuf {
+        self.root.join("submissions")
+    }
+
+    pub(super) fn submission_folder(&self, name: &str) -> PathBuf {
+        self.submissions().join(name)
     }
 
     /// Holds all that removing the run would free.
@@ -136,6 +149,46 @@ impl StateFolder {
                 records.push(record);
             }
         }
+        records
+    }
+
+    pub(super) fn read_submission(&self, name: &str) -> Result<Option<SubmissionRecord>, Error> {
+        let folder = self.submission_folder(name);
+        if !names::is_name(name) || !folder.exists() {
+            return Ok(None);
+        }
+        let read = |file: &str| fs::read(folder.join(file)).map_err(Error::io("read", &folder));
+        let submission = Arc::new(decode_submission(name, &read(SUBMISSION_FILE)?)?);
+        let status = decode_submission_status(name, &read(SUBMISSION_STATUS_FILE)?)?;
+        Ok(Some(SubmissionRecord { submission, status }))
+    }
+
+    pub(super) fn read_work(&self, submission: &str) -> Result<Work, Error> {
+        let path = self.submission_folder(submission).join(WORK_FILE);
+        decode_work(submission, &fs::read(&path).map_err(Error::io("read", &path))?)
+    }
+
+    pub(super) fn submission_records(&self) -> Vec<Result<SubmissionRecord, Error>> {
+        children(&self.submissions()).iter().filter_map(|child| self.read_submission(&child.name).transpose()).collect()
+    }
+
+    /// What live submissions may still launch. It must be read before the records of runs, since one turns into the other.
+    pub(super) fn runs_to_come(&self) -> Result<Vec<Run>, Error> {
+        let mut runs = Vec::new();
+        for record in self.submission_records() {
+            let SubmissionRecord { submission, status } = record?;
+            if !status.is_finished() {
+                runs.extend(self.read_work(&submission.name)?.previews());
+            }
+        }
+        Ok(runs)
+    }
+
+    /// Leaves out what cannot be read.
+    pub(super) fn runs_now_and_to_come(&self) -> Vec<RunRecord> {
+        let pending = |run| RunRecord { run: Arc::new(run), status: RunStatus::new(0) };
+        let mut records: Vec<RunRecord> = self.runs_to_come().unwrap_or_default().into_iter().map(pending).collect();
+        records.extend(self.records(RunFilter::default()));
         records
     }
 }

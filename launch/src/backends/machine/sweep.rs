@@ -9,6 +9,7 @@ use super::disk::{Child, children, remove_all};
 use super::state::StateFolder;
 use crate::error::Error;
 use crate::names;
+use crate::record::Run;
 
 /// Begins the name of a run's folder while it is being removed.
 pub(super) const REMOVED_PREFIX: &str = ".removed-";
@@ -67,9 +68,12 @@ impl StateFolder {
         Ok(swept)
     }
 
-    /// The output folders and file trees that records name.
+    /// The output folders and file trees that records and live submissions name.
     fn names_in_use(&self, options: &SweepOptions) -> Result<HashSet<String>, Error> {
         let mut in_use = HashSet::new();
+        for run in self.runs_to_come()? {
+            in_use.extend(stored_files(&run));
+        }
         for child in children(&self.runs()) {
             if options.dry_run.as_ref().is_some_and(|removed| removed.contains(&child.name)) {
                 continue;
@@ -77,15 +81,13 @@ impl StateFolder {
             let Some(record) = self.read(&child.name)? else { continue };
             in_use.insert(record.run.output.clone());
             in_use.extend(record.run.inputs.values().cloned());
-            for files in record.run.gang().shapes.iter().filter_map(|shape| shape.payload.files()) {
-                in_use.extend(files.stored_ids().map(str::to_owned));
-            }
+            in_use.extend(stored_files(&record.run));
         }
         Ok(in_use)
     }
 
     fn remove_drafts(&self) {
-        for Child { name, path } in children(&self.runs()) {
+        for Child { name, path } in children(&self.runs()).into_iter().chain(children(&self.submissions())) {
             if name.starts_with(REMOVED_PREFIX) || (!names::is_name(&name) && is_older_than(&path, DRAFT_LIFETIME)) {
                 _ = remove_all(&path);
             }
@@ -116,6 +118,11 @@ impl StateFolder {
         }
         Ok(())
     }
+}
+
+fn stored_files(run: &Run) -> impl Iterator<Item = String> {
+    let files = run.gang().shapes.iter().filter_map(|shape| shape.payload.files());
+    files.flat_map(|files| files.stored_ids().map(str::to_owned))
 }
 
 fn is_older_than(path: &Path, age: Duration) -> bool {

@@ -177,7 +177,7 @@ impl ClusterRun {
     async fn set_tracking(&mut self, wanted: Tracking) {
         if self.tracking.is_some_and(|tracking| tracking != wanted) {
             self.tracking = Some(wanted);
-            detach::set_tracking(&self.cluster, &self.record.run, wanted).await;
+            detach::set_tracking(&self.cluster, &self.record.run.id, wanted).await;
         }
     }
 }

@@ -116,6 +116,11 @@ pub(super) async fn describe(
         failures.extend(failure.filter(|_| !status.is_cancelled() || job.state == RunState::Failed));
         summary.jobs.insert(name.clone(), job);
     }
+    for (name, run) in &submission.stand_ins {
+        if let Some(record) = backend.load(run).await.explained()? {
+            summary.jobs.insert(name.clone(), JobSummary { stood_in: true, ..JobSummary::of_run(&record, backend) });
+        }
+    }
     if status.is_finished() && status.state() != RunState::Succeeded && failures.is_empty() {
         let ending = if status.is_cancelled() { "was cancelled" } else { "failed" };
         failures.push(Failure::new(format!("submission {} {ending}", submission.name), ""));

@@ -13,6 +13,7 @@ use super::printable;
 use crate::summary::{JobSummary, timestamp};
 
 const WIDEST_VALUE: usize = 40;
+const MOST_VALUE_COLUMNS: usize = 12;
 
 fn since(at: u64, until: Option<u64>) -> String {
     duration(Duration::from_millis(until.unwrap_or_else(now).saturating_sub(at)))
@@ -117,6 +118,7 @@ pub(crate) fn submission_details(record: &SubmissionRecord, jobs: &BTreeMap<Stri
         text += &format!("error: {error}\n");
     }
     let mut rows = vec![words(["JOB", "STATE", "RUN"])];
+    let mut values = Vec::new();
     for name in &submission.jobs {
         let job = &jobs[name];
         let state = match status.jobs.get(name) {
@@ -127,10 +129,16 @@ pub(crate) fn submission_details(record: &SubmissionRecord, jobs: &BTreeMap<Stri
             _ => job.state.to_string(),
         };
         rows.push(vec![escaped(name).into_owned(), state, job.run.clone().unwrap_or_default()]);
+        values.push(job.values.clone());
         if let Some(error) = &job.error {
             text += &format!("{name}: {error}\n");
         }
     }
+    for (name, run) in &submission.stand_ins {
+        text += &format!("from: {name}={run}\n");
+    }
+    let names: BTreeSet<&String> = values.iter().flat_map(BTreeMap::keys).collect();
+    add_named_columns(&mut rows, names.into_iter().take(MOST_VALUE_COLUMNS), &values);
     printable(&format!("{text}\n{}", columns(&rows, &Term::stdout())))
 }
 

@@ -136,7 +136,7 @@ async fn check(backend: &dyn Backend, work: &Work, observer: &dyn Observer) -> R
     for run in work.previews() {
         if checked.insert(declared_name(&run.plan.job).to_owned()) {
             for warning in backend.check(&run).await? {
-                observer.warn(warning);
+                observer.warn_once(warning);
             }
         }
     }

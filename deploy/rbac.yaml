@@ -34,5 +34,6 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: podwright-reach}
 rules:
+  # `exec` is also how long logs get to `storage` and back.
   # These reach into every pod of the namespace, not only Podwright's. A WebSocket is a `get`; from 1.35 it needs both.
   - {apiGroups: [""], resources: [pods/exec, pods/portforward], verbs: [get, create]}

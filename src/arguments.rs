@@ -27,7 +27,7 @@ pub(crate) struct Arguments {
     pub command: Command,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 #[command(next_help_heading = "Common options (each also a PODWRIGHT_* variable)")]
 pub(crate) struct Common {
     /// The workflow file [default: podwright.yaml]

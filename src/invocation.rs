@@ -1,5 +1,7 @@
 //! One call of the program. A flag wins over its variable, and that over the workflow file.
 
+mod own_image;
+
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -16,6 +18,7 @@ use crate::terminal::{Terminal, Verbosity};
 
 pub(crate) const FILE_NAMES: [&str; 3] = ["podwright.yaml", "podwright.yml", "podwright.json"];
 
+#[derive(Clone)]
 pub(crate) struct Invocation {
     flags: Common,
     pub environment: BTreeMap<String, String>,
@@ -239,7 +242,8 @@ impl Invocation {
             Some(namespace) => Some(namespace),
             None => required(&location.namespace, CommonFlag::Namespace)?,
         };
-        connect(kind, BackendSettings { context, namespace, ..BackendSettings::default() }).await.explained()
+        let own_image = Some(self.own_image_source());
+        connect(kind, BackendSettings { context, namespace, own_image, ..BackendSettings::default() }).await.explained()
     }
 
     /// For a command whose backend has no cluster.

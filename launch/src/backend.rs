@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::future::BoxFuture;
 use podwright_spec::BackendNeeds;
 use serde_json::Value;
 use tokio::net::TcpStream;
@@ -63,7 +65,12 @@ pub struct BackendSettings {
     pub namespace: Option<String>,
     /// Whether this process is a supervisor that Podwright started, and so has the variables of the run's launch.
     pub is_detached_supervisor: bool,
+    /// Called only when a supervisor must reach a run's `storage`.
+    pub own_image: Option<OwnImageSource>,
 }
+
+/// Puts an image with Podwright on its `PATH` where the run's nodes can pull it, or says why it cannot.
+pub type OwnImageSource = Arc<dyn Fn(Arc<Run>) -> BoxFuture<'static, Result<SupervisorImage, String>> + Send + Sync>;
 
 #[derive(Clone, Copy, Default)]
 pub struct RunFilter<'a> {
@@ -149,6 +156,9 @@ pub trait Backend: Send + Sync {
         ended: &CancellationToken,
         lines: &mut LineBuffer,
     ) -> Result<(), Error>;
+
+    /// Ends what was started in order to read logs.
+    async fn close_logs(&self) {}
 
     /// The end of a rank's log, if it can be read quickly.
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8>;

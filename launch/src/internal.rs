@@ -52,6 +52,7 @@ fn supervisor_settings(program: PathBuf, location: &OsString) -> BackendSettings
         visible_gpus: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
         context: None,
         namespace: location.to_str().map(str::to_owned),
+        own_image: None,
         is_detached_supervisor: false,
     }
 }

@@ -31,7 +31,7 @@ mod supervisor;
 mod values;
 
 pub use backend::{
-    Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, RunFilter, RunHandle,
+    Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, OwnImageSource, RunFilter, RunHandle,
 };
 pub use backends::{
     ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, capabilities, connect, make_read_only,

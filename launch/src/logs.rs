@@ -114,6 +114,7 @@ pub async fn print_logs(
             }
         }
     }
+    backend.close_logs().await;
     Ok(())
 }
 
@@ -181,5 +182,6 @@ impl LogFollowers {
             ended.cancel();
         }
         self.readers.join_all().await;
+        self.backend.close_logs().await;
     }
 }

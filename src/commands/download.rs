@@ -6,17 +6,15 @@ use std::sync::Arc;
 use bytesize::ByteSize;
 use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, Destination, Download, Entry, EntryKind, Run, RunRecord, Storage, StorageOptions, SupervisorImage,
-    capabilities,
+    Backend, Destination, Download, Entry, EntryKind, RunRecord, Storage, StorageOptions, capabilities,
 };
-use podwright_spec::{Source, Workflow};
-use podwright_stages::{Explain, Goal, Request, Transfer, push_own_program, unpack_code};
+use podwright_stages::{Explain, Transfer, push_own_program, unpack_code};
 use serde_json::json;
 
 use super::find::find;
 use crate::arguments::DownloadFlags;
 use crate::fatal::Fatal;
-use crate::invocation::{Invocation, own_program};
+use crate::invocation::Invocation;
 use crate::summary::Summary;
 use crate::terminal::counted;
 
@@ -57,7 +55,7 @@ async fn perform(
     let path = relative_path(flags.path.as_deref().unwrap_or(Path::new("")), top.as_deref())?;
     let code;
     let mut origin = if flags.code {
-        code = unpack_code(&bare_request(invocation, run)?, run).await?;
+        code = unpack_code(&invocation.bare_request(run)?, run).await?;
         let storage = opened.insert(Storage::of_folder(code.path().to_owned()));
         Origin { storage, folder: Path::new(""), name: format!("the code of run {}", run.name) }
     } else {
@@ -93,54 +91,13 @@ fn relative_path(typed: &Path, top: Option<&str>) -> Result<PathBuf, Failure> {
     Err(Failure::misuse(format!("{typed:?} is not a path inside the run's folder"), "write it as --list shows it"))
 }
 
-/// The stages take their settings from a request, and that needs a workflow, although none of its jobs is built.
-fn bare_request(invocation: &Invocation, run: &Run) -> Result<Request, Fatal> {
-    let role = json!({"name": "none", "image": "scratch", "command": ["none"]});
-    let text = json!({"version": 1, "name": run.plan.workflow, "jobs": {"none": {"roles": [role]}}}).to_string();
-    let source = Source::decode(Path::new("/podwright.json"), text.as_bytes())?;
-    let mut workflow = podwright_spec::load(source, &Invocation::load_options(Vec::new()))?;
-    if let Some(own) = own_workflow(invocation) {
-        workflow.registry = own.registry;
-        workflow.kubernetes = own.kubernetes;
-    }
-    Ok(Request {
-        jobs: Vec::new(),
-        goal: Goal::Build,
-        only_plan: false,
-        registry: invocation.registry(&workflow)?,
-        oci_layout: None,
-        locked: false,
-        rebuild: false,
-        cache_dir: invocation.cache_dir()?,
-        state_dir: invocation.state_dir()?,
-        program: own_program(),
-        environment: invocation.environment.clone(),
-        reporter: Arc::clone(&invocation.terminal) as _,
-        cancel: invocation.interrupt.clone(),
-        workflow,
-    })
-}
-
-fn own_workflow(invocation: &Invocation) -> Option<Workflow> {
-    let file = Some(invocation.file()).filter(|file| file.exists())?;
-    let warn = |_: &Fatal| {
-        let message = format!("{} has faults, so its `registry` and `supervisorImage` are not used", file.display());
-        invocation.terminal.warning(&message);
-    };
-    invocation.workflow().inspect_err(warn).ok()
-}
-
 async fn open_storage(invocation: &Invocation, backend: &dyn Backend, record: &RunRecord) -> Result<Storage, Fatal> {
     let run = &record.run;
     let mut image = None;
     if capabilities(run.gang().backend).needs_supervisor_image && backend.output_folder(run).is_some() {
-        let request = bare_request(invocation, run)?;
-        image = Some(match request.workflow.kubernetes.supervisor_image.clone() {
-            Some(name) => SupervisorImage { name, architecture: None },
-            None => push_own_program(request, run).await?,
-        });
+        image = Some(invocation.own_image(run).await?);
     } else if backend.has_private_output(run) {
-        image = Some(push_own_program(bare_request(invocation, run)?, run).await?);
+        image = Some(push_own_program(invocation.bare_request(run)?, run).await?);
     }
     let options = StorageOptions { image, is_writable: false, observer: Arc::clone(&invocation.terminal) as _ };
     Ok(backend.storage(run, options).explained()?)

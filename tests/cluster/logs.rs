@@ -2,7 +2,8 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{OnCluster, eventually};
+use crate::harness::{OnCluster, Output, Project, eventually};
+use crate::unattended::act_as_account;
 use crate::{IDLE, UNTIL_GO, go, rank_pods, script_job};
 
 const GAP: &str = "the log of rank-0 has a gap: it was rotated by its node";
@@ -13,6 +14,16 @@ fn name(pod: &Value) -> &str {
 
 fn numbers(count: usize) -> Vec<String> {
     (1..=count).map(|number| number.to_string()).collect()
+}
+
+/// Checks that the lines have times, and that those are recent and in order.
+fn without_times<'a>(lines: &[&'a str]) -> Vec<&'a str> {
+    let (times, texts): (Vec<&str>, Vec<&str>) = lines.iter().map(|line| line.split_once(' ').unwrap()).unzip();
+    assert!(times.is_sorted(), "{times:?}");
+    for time in times {
+        assert!(humantime::parse_rfc3339(time).unwrap().elapsed().unwrap().as_secs() < 3600);
+    }
+    texts
 }
 
 fn wait_for_line(cluster: &OnCluster, line: &str) -> Value {
@@ -64,6 +75,9 @@ fn a_deleted_ranks_log_stays_readable_and_with_storage_every_log_does() {
     let other = cluster.on_another_machine();
     assert_eq!(other.run(&format!("logs {run} --attempt 1")).ok().log("job/rank-0"), numbers(101));
     assert_eq!(other.run(&format!("logs {run}")).ok().log("job/rank-0"), ["again"]);
+    let end = other.run(&format!("logs {run} --attempt 1 --follow --tail 2 --timestamps")).ok();
+    assert_eq!(without_times(&end.log("job/rank-0")), ["100", "101"]);
+    assert!(!cluster.kubectl("get configmaps -o name").contains("on-volume"));
 }
 
 #[test]
@@ -98,4 +112,137 @@ fn slow_the_log_and_last_lines_of_a_rank_outlive_its_node() {
         "{}",
         logs.stdout
     );
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_followed_tail_goes_on_with_no_line_doubled() {
+    let cluster = script_job(json!({}), json!({}), &format!("seq 1000; {UNTIL_GO}; echo end"));
+    let mut running = cluster.spawn("run");
+    running.wait_for("] 1000");
+    let tails = [0, 2, 5000];
+    let mut followers = tails.map(|count| cluster.spawn(&format!("logs job --follow --timestamps --tail {count}")));
+    followers[1].wait_for("Z 1000");
+    followers[2].wait_for("Z 1000");
+    assert_eq!(cluster.run("logs job --tail 3").ok().log("job/rank-0"), ["998", "999", "1000"]);
+    go(&cluster, &rank_pods(&cluster)[0]);
+    running.finish().ok();
+    let [none, two, all] = followers.each_mut().map(|follower| follower.finish().ok().never_says("gap"));
+    // It prints nothing to wait for, so it may have begun after the last line.
+    assert!(["end"].starts_with(&without_times(&none.log("job/rank-0"))));
+    assert_eq!(without_times(&two.log("job/rank-0")), ["999", "1000", "end"]);
+    assert_eq!(without_times(&all.log("job/rank-0")), [numbers(1000), vec!["end".to_owned()]].concat());
+}
+
+const LINES_IN_A_BURST: usize = 6000;
+
+/// Writes 6 MB that do not compress, each time that it is told to go on. Its second attempt ends at once.
+fn job_with_a_long_log(bursts: usize) -> OnCluster {
+    let burst = format!(
+        "head -c {} /dev/urandom | base64 -w 1000 | awk \"{{ print NR + $done * {LINES_IN_A_BURST}, \\$0 }}\"",
+        LINES_IN_A_BURST * 750
+    );
+    let script = format!(
+        "touch $PODWRIGHT_OUTPUT/made; [ $PODWRIGHT_ATTEMPT = 2 ] && exit; for done in $(seq 0 {}); do {burst}; {UNTIL_GO}; rm /dev/shm/go; done",
+        bursts - 1
+    );
+    script_job(json!({"restarts": {"disruptions": 1}}), json!({"node": "node2"}), &script)
+}
+
+fn wait_for_burst(cluster: &OnCluster, count: usize) -> Value {
+    let pod = eventually("the rank", || rank_pods(cluster).pop().filter(|pod| pod["status"]["phase"] == "Running"));
+    let first_word = format!("{} ", count * LINES_IN_A_BURST);
+    eventually("the burst", || {
+        cluster.kubectl(&format!("logs --tail=1 {}", name(&pod))).starts_with(&first_word).then_some(())
+    });
+    pod
+}
+
+fn evict(cluster: &OnCluster, pod: &Value) {
+    let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name(pod)}});
+    let path = format!("/api/v1/namespaces/{}/pods/{}/eviction", cluster.namespace, name(pod));
+    crate::kubectl_with(cluster, &format!("create --raw {path} -f -"), &eviction.to_string());
+}
+
+fn line_numbers(output: &Output) -> Vec<usize> {
+    output.log("job/rank-0").iter().map(|line| line.split(' ').next().unwrap().parse().unwrap()).collect()
+}
+
+/// It has neither the workflow nor the registry's name.
+fn stranger(cluster: &OnCluster) -> Project {
+    let mut stranger = cluster.on_another_machine();
+    std::fs::remove_file(stranger.path("podwright.yaml")).unwrap();
+    stranger.env.remove("PODWRIGHT_REGISTRY");
+    stranger
+}
+
+#[track_caller]
+fn assert_has_all_lines(output: &Output, count: usize) {
+    assert!(line_numbers(output).into_iter().eq(1..=count), "{} lines; {}", line_numbers(output).len(), output.stderr);
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn an_evicted_ranks_long_log_stays_whole_on_the_volume() {
+    let cluster = job_with_a_long_log(1);
+    let mut running = cluster.spawn("run");
+    running.wait_for(&format!("] {LINES_IN_A_BURST} "));
+    evict(&cluster, &rank_pods(&cluster)[0]);
+    running.finish().ok().never_says(" gap");
+
+    let stranger = stranger(&cluster);
+    let output = stranger.run("logs job --attempt 1").ok();
+    assert_has_all_lines(&output, LINES_IN_A_BURST);
+    output.never_says("warning: ");
+    let end = stranger.run("logs job --attempt 1 --tail 5000").ok();
+    assert!(line_numbers(&end).into_iter().eq(LINES_IN_A_BURST - 4999..=LINES_IN_A_BURST));
+    let is_kept = |pod: &Value| pod["metadata"]["deletionTimestamp"].is_null();
+    assert!(!cluster.objects("pods -l podwright.io/storage").iter().any(is_kept));
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster"]
+fn slow_a_long_log_outlives_a_rotation_its_supervisor_and_its_pod() {
+    let mut cluster = job_with_a_long_log(3);
+    act_as_account(&mut cluster, &["podwright", "podwright-extras", "podwright-reach"]);
+    cluster.run("run --detach").ok();
+    let stranger = stranger(&cluster);
+    let pod = wait_for_burst(&cluster, 1);
+    eventually("the first part on the volume", || {
+        cluster.kubectl("get configmaps -o name").contains("on-volume").then_some(())
+    });
+    cluster.kubectl("delete pods -l podwright.io/supervisor");
+    eventually("the new supervisor to write", || {
+        let writers = cluster.kubectl("get events --field-selector reason=Started -o name");
+        (writers.matches("-storage-").count() >= 2).then_some(())
+    });
+    go(&cluster, &pod);
+    eventually("the rotation", || {
+        let output = cluster.kubectl_command().args(["logs", "--limit-bytes=2", name(&pod)]).output().unwrap();
+        (output.status.success() && output.stdout != b"1 ").then_some(())
+    });
+    go(&cluster, &pod);
+    wait_for_burst(&cluster, 3);
+    // While the rank runs, the volume has the start and the pod the end.
+    eventually("the whole log", || {
+        line_numbers(&stranger.run("logs job").ok()).into_iter().eq(1..=3 * LINES_IN_A_BURST).then_some(())
+    });
+    evict(&cluster, &pod);
+    cluster.kubectl("wait jobs --all --for=condition=complete --timeout=300s");
+    cluster.kubectl("delete pods --all");
+    assert_has_all_lines(&stranger.run("logs job --attempt 1").ok(), 3 * LINES_IN_A_BURST);
+}
+
+#[test]
+#[ignore = "slow; needs the test cluster"]
+fn slow_a_long_log_that_cannot_reach_the_volume_says_that_it_has_a_gap() {
+    let mut cluster = job_with_a_long_log(1);
+    act_as_account(&mut cluster, &["podwright"]);
+    let mut running = cluster.spawn("run");
+    running.wait_for("cannot be written to its storage").wait_for("pods/exec");
+    running.wait_for(&format!("] {LINES_IN_A_BURST} "));
+    evict(&cluster, &rank_pods(&cluster)[0]);
+    running.finish().ok();
+    let output = cluster.run("logs job --attempt 1").ok().says("has a gap: only its end was saved");
+    assert_eq!(line_numbers(&output).last(), Some(&LINES_IN_A_BURST));
 }

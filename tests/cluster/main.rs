@@ -14,6 +14,7 @@ mod kueue;
 mod logins;
 mod logs;
 mod mpi;
+mod pass_env;
 mod placement;
 mod reach;
 mod restart_policy;

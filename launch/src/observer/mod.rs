@@ -76,6 +76,10 @@ impl LineBuffer {
         Self { view, tail: view.tail.map(Tail::new), ..self }
     }
 
+    pub(crate) fn observer(&self) -> Arc<dyn Observer> {
+        Arc::clone(&self.observer)
+    }
+
     pub(crate) fn view(&self) -> LogView {
         self.view
     }

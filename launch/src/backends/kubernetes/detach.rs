@@ -16,7 +16,7 @@ use super::kueue::{self, QUEUE_LABEL, Workload, is_suspended};
 use super::objects::labels;
 use super::pod_facts::PodFacts;
 use super::rank_status::blocker_and_detail;
-use super::{passed_variables, pod, record};
+use super::{logs, passed_variables, pod, record};
 use crate::backend::INTERNAL_COMMAND;
 use crate::error::Error;
 use crate::observer::Observer;
@@ -58,7 +58,8 @@ pub(super) async fn start_supervisor(
     observer: &dyn Observer,
 ) -> Result<(), Error> {
     let Some(owner) = record::fetch(cluster, &run.name).await? else { return Ok(()) };
-    let supervisor = Supervisor::of_run(run, image, rules(run, may_read_workloads(cluster, run).await));
+    let mut supervisor = Supervisor::of_run(run, image, rules(run, may_read_workloads(cluster, run).await));
+    supervisor.rules.extend(logs::supervisor_rule(cluster, run).await);
     supervisor.start(cluster, &owner, || has_run_ended(cluster, run), observer).await
 }
 

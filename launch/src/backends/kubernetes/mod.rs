@@ -39,7 +39,7 @@ use self::api::Cluster;
 use self::attempt::AttemptObjects;
 pub(super) use self::detach::SUPERVISOR_TASK;
 use self::handle::ClusterRun;
-use self::logs::LogCopies;
+use self::logs::SharedLogs;
 use self::submissions::ClusterSubmissions;
 pub(super) use self::submissions::SUBMISSION_TASK;
 use self::watch::{CellWatches, RunWatch};
@@ -59,7 +59,7 @@ pub(super) const CAPABILITIES: Capabilities =
 
 pub(super) struct KubernetesBackend {
     cluster: Cluster,
-    log_copies: LogCopies,
+    logs: SharedLogs,
     cell_watches: CellWatches,
     submissions: ClusterSubmissions,
     is_detached_supervisor: bool,
@@ -69,9 +69,9 @@ pub(super) async fn connect(settings: &BackendSettings) -> Result<KubernetesBack
     let cluster = Cluster::connect(settings.context.as_deref(), settings.namespace.as_deref()).await?;
     let is_detached_supervisor = settings.is_detached_supervisor;
     Ok(KubernetesBackend {
+        logs: SharedLogs::new(cluster.clone(), settings),
         submissions: ClusterSubmissions(cluster.clone()),
         cluster,
-        log_copies: LogCopies::default(),
         cell_watches: CellWatches::default(),
         is_detached_supervisor,
     })
@@ -143,13 +143,7 @@ impl Backend for KubernetesBackend {
             return Ok(None);
         };
         let watch = self.watch(&record.run);
-        Ok(Some(Box::new(ClusterRun::new(
-            self.cluster.clone(),
-            self.log_copies.clone(),
-            watch,
-            record.clone(),
-            object,
-        ))))
+        Ok(Some(Box::new(ClusterRun::new(self.cluster.clone(), &self.logs, watch, record.clone(), object))))
     }
 
     async fn remove(&self, record: &RunRecord) -> Result<(), Error> {
@@ -186,8 +180,7 @@ impl Backend for KubernetesBackend {
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {
         let watch = self.watch(&record.run);
-        let handle =
-            ClusterRun::open(self.cluster.clone(), self.log_copies.clone(), watch, record, self.is_detached_supervisor);
+        let handle = ClusterRun::open(self.cluster.clone(), &self.logs, watch, record, self.is_detached_supervisor);
         Ok(Box::new(handle.await?))
     }
 
@@ -216,14 +209,18 @@ impl Backend for KubernetesBackend {
         ended: &CancellationToken,
         lines: &mut LineBuffer,
     ) -> Result<(), Error> {
-        logs::read(&self.cluster, &self.log_copies, run, id, ended, lines).await
+        self.logs.read(run, id, ended, lines).await
+    }
+
+    async fn close_logs(&self) {
+        self.logs.close().await;
     }
 
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
-        logs::tail(&self.cluster, &self.log_copies, run, id).await
+        self.logs.tail(run, id).await
     }
 
     async fn read_saved_log(&self, run: &Run, id: RankId, lines: &mut LineBuffer) -> bool {
-        logs::read_saved(&self.cluster, run, id, lines).await
+        self.logs.read_saved(run, id, lines).await
     }
 }

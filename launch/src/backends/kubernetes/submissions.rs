@@ -16,8 +16,8 @@ use serde_json::{Value, json};
 use super::api::{Cluster, none_on_status};
 use super::detach::{self, Supervisor, Tracking};
 use super::objects::CONFIG_MAP_LIMIT;
-use super::pod;
 use super::record::{UNPACKED_LIMIT, compress, decompress, unpack};
+use super::{logs, pod};
 use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::names::{is_name, with_suffix};
@@ -131,6 +131,9 @@ impl ClusterSubmissions {
             }
             supervisor.pull_secrets = pod::pull_secrets(&run);
             supervisor.queue = supervisor.queue.or_else(|| detach::kueue_queue(&run));
+            if let Some(rule) = logs::supervisor_rule(&self.0, &run).await {
+                supervisor.add_rule(rule);
+            }
             for mut rule in detach::rules(&run, detach::may_read_workloads(&self.0, &run).await) {
                 // A run's name is known only once those that it needs have run.
                 if let Some(rule) = rule.as_object_mut() {

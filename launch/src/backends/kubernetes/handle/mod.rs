@@ -19,7 +19,7 @@ use self::waits::Waits;
 use super::api::{Cluster, none_on_status};
 use super::detach::{self, Tracking};
 use super::known_pods::KnownPods;
-use super::logs::{self, LastLine, LogCopies, LogKeeper};
+use super::logs::{self, LastLine, LogKeeper, SharedLogs};
 use super::placement::Placement;
 use super::rank_status::{self, RankPod};
 use super::watch::{Change, RunWatch, pod_selector};
@@ -63,14 +63,14 @@ impl ClusterRun {
     /// It knows no pod until it is refreshed, which is right for a run that was just stored.
     pub(super) fn new(
         cluster: Cluster,
-        copies: LogCopies,
+        logs: &SharedLogs,
         watch: RunWatch,
         record: RunRecord,
         record_object: ConfigMap,
     ) -> Self {
         Self {
             watch,
-            logs: LogKeeper::new(cluster.clone(), Arc::clone(&record.run), copies),
+            logs: LogKeeper::new(cluster.clone(), Arc::clone(&record.run), logs),
             placement: Placement::new(record.run.gang()),
             cluster,
             record,
@@ -88,12 +88,12 @@ impl ClusterRun {
 
     pub(super) async fn open(
         cluster: Cluster,
-        copies: LogCopies,
+        logs: &SharedLogs,
         watch: RunWatch,
         record: RunRecord,
         is_detached_supervisor: bool,
     ) -> Result<Self, Error> {
-        let mut handle = Self::new(cluster, copies, watch, record, ConfigMap::default());
+        let mut handle = Self::new(cluster, logs, watch, record, ConfigMap::default());
         handle.tracking = is_detached_supervisor.then_some(Tracking::On);
         handle.refresh().await?;
         handle.read_waits().await;
@@ -223,6 +223,13 @@ impl RunHandle for ClusterRun {
     async fn reconcile(&mut self, observer: &dyn Observer) -> Result<(), Error> {
         self.logs.update(&self.pods, self.record.status.attempt).await;
         _ = self.logs.save_first_lost(&self.pods, self.record.status.attempt, &self.record_object).await;
+        if let Some(error) = self.logs.archive(self.record.status.attempt, &self.record_object) {
+            let run = &self.record.run.name;
+            observer.warn(format!(
+                "the logs of run {run} may get a gap: they cannot be written to its storage: {error} ({})",
+                error.hint
+            ));
+        }
         self.delete_pods_that_ignore_their_stop().await?;
         if self.record.status.phase == Phase::Launched {
             self.set_tracking(Tracking::Off).await;
@@ -275,6 +282,7 @@ impl RunHandle for ClusterRun {
 
     async fn store(&mut self, status: RunStatus) -> Result<(), Error> {
         if status.is_finished() {
+            self.logs.finish_archiving(&self.record_object).await;
             // The record already says that the run is to end, so no attempt can follow.
             passed_variables::delete(&self.cluster, &self.record.run).await?;
             self.set_tracking(Tracking::On).await;

@@ -1,6 +1,6 @@
 //! Copies in memory of the ends of logs, since a log goes with its pod or its node.
 //!
-//! Each line of a copy begins with its time, as the node gives it, or with `NOTE`.
+//! Each line of a copy begins with its time, as the node gives it, or is a note of a gap.
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -10,14 +10,12 @@ use k8s_openapi::jiff::Timestamp;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
-use super::cursor::Piece;
+use super::cursor::{Piece, note_line, stamp};
 use super::excerpt::to_millis;
+use super::spool::Spool;
 use crate::rank::{Millis, RankId};
 use crate::record::Run;
 
-/// Begins a line that says where a copy has a gap. The rest completes "the log ...".
-pub(super) const NOTE: &str = "podwright: the log ";
-pub(super) const ENDS_EARLY: &str = "may end early: it could not be read to its end";
 const BYTES_FOR_A_GANG: usize = 64 << 20;
 const MOST_BYTES_FOR_A_RANK: usize = 16 << 20;
 /// A shorter log is far from the size at which a node rotates it.
@@ -39,7 +37,9 @@ impl LogCopies {
         let entry = copies.entry(run.instance_name(id)).or_default();
         entry.upgrade().unwrap_or_else(|| {
             let limit = MOST_BYTES_FOR_A_RANK.min(BYTES_FOR_A_GANG / run.gang().ranks.len());
-            let copy = Arc::new(LogCopy { limit, ..LogCopy::default() });
+            let spool = run.gang().storage.as_ref().map(|_| Arc::new(Mutex::new(Spool::new(limit))));
+            let contents = Mutex::new(Contents { spool, ..Contents::default() });
+            let copy = Arc::new(LogCopy { limit, contents, ..LogCopy::default() });
             *entry = Arc::downgrade(&copy);
             copy
         })
@@ -61,7 +61,10 @@ struct Contents {
     bytes_read: usize,
     first_line: Option<Timestamp>,
     last_line: Option<Timestamp>,
-    has_gap: bool,
+    was_rotated: bool,
+    ends_early: bool,
+    /// With `storage`, all of the text goes here too.
+    spool: Option<Arc<Mutex<Spool>>>,
 }
 
 impl Contents {
@@ -72,6 +75,23 @@ impl Contents {
     fn add(&mut self, bytes: &[u8]) {
         self.text.extend(bytes);
         self.bytes_read += bytes.len();
+        if let Some(spool) = &self.spool {
+            spool.lock().extend(bytes);
+        }
+    }
+
+    fn begin_line(&mut self, time: Timestamp) {
+        if let Some(spool) = &self.spool {
+            spool.lock().begin_line(time);
+        }
+        self.add(stamp(time).as_bytes());
+    }
+
+    fn add_note(&mut self, message: &str) {
+        if self.is_mid_line() {
+            self.add(b"\n");
+        }
+        self.add(note_line(message).as_bytes());
     }
 }
 
@@ -92,7 +112,7 @@ impl LogCopy {
         let mut contents = self.contents.lock();
         for piece in pieces {
             if !contents.is_mid_line() {
-                contents.add(format!("{:.9} ", piece.time).as_bytes());
+                contents.begin_line(piece.time);
             }
             contents.add(piece.text);
         }
@@ -102,17 +122,33 @@ impl LogCopy {
         contents.last_line = Some(last_line);
     }
 
-    pub(super) fn note_gap(&self, message: &str) {
+    pub(super) fn note_rotation(&self, message: &str) {
         let mut contents = self.contents.lock();
-        let line_end = if contents.is_mid_line() { "\n" } else { "" };
-        contents.add(format!("{line_end}{NOTE}{message}\n").as_bytes());
-        contents.has_gap = true;
+        contents.add_note(message);
+        contents.was_rotated = true;
+    }
+
+    /// The volume gets no note of this, since another supervisor may write the rest there.
+    pub(super) fn note_early_end(&self) {
+        self.contents.lock().ends_early = true;
+    }
+
+    pub(super) fn spool(&self) -> Option<Arc<Mutex<Spool>>> {
+        self.contents.lock().spool.clone()
+    }
+
+    /// Of a rotated log an earlier supervisor may have put the start on the volume, so the rest goes there too.
+    pub(super) fn close_spool(&self, is_needed: bool) {
+        let contents = self.contents.lock();
+        if let Some(spool) = &contents.spool {
+            spool.lock().close(is_needed || contents.was_rotated, !contents.ends_early);
+        }
     }
 
     /// The time of its first line, once the log is long enough that it may be rotated.
     pub(super) fn start_of_long_log(&self) -> Option<Timestamp> {
         let contents = self.contents.lock();
-        contents.first_line.filter(|_| contents.bytes_read >= LONG_LOG_BYTES || contents.has_gap)
+        contents.first_line.filter(|_| contents.bytes_read >= LONG_LOG_BYTES || contents.was_rotated)
     }
 
     pub(super) fn last_write(&self) -> Option<Millis> {
@@ -121,7 +157,14 @@ impl LogCopy {
 
     pub(super) fn transcript(&self) -> Transcript {
         let contents = self.contents.lock();
-        let text = Vec::from(contents.text.clone());
-        Transcript { lacks_start: contents.bytes_read > text.len(), text }
+        let mut text = Vec::from(contents.text.clone());
+        let lacks_start = contents.bytes_read > text.len();
+        if contents.ends_early && !text.is_empty() {
+            if contents.is_mid_line() {
+                text.push(b'\n');
+            }
+            text.extend(note_line("may end early: it could not be read to its end").as_bytes());
+        }
+        Transcript { lacks_start, text }
     }
 }

@@ -9,6 +9,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::jiff::Timestamp;
 
 const LONGEST_STAMP: usize = 40;
+/// In a copy of a log, begins a line that says where the copy has a gap. The rest completes "the log ...".
+pub(super) const NOTE: &str = "podwright: the log ";
 
 #[derive(Default)]
 pub(super) struct Cursor {
@@ -107,6 +109,14 @@ impl Cursor {
         }
         fresh
     }
+}
+
+pub(super) fn stamp(time: Timestamp) -> String {
+    format!("{time:.9} ")
+}
+
+pub(super) fn note_line(message: &str) -> String {
+    format!("{NOTE}{message}\n")
 }
 
 pub(super) fn time_of_line(line: &[u8]) -> Option<Timestamp> {

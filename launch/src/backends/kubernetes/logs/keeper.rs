@@ -1,6 +1,6 @@
 //! A supervisor's copies of its ranks' logs. It follows each while the rank runs, since a node gives no notice.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,7 +11,9 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::copy::{ENDS_EARLY, LogCopies, LogCopy};
+use super::SharedLogs;
+use super::archiver::Archiver;
+use super::copy::{LogCopies, LogCopy};
 use super::cursor::Cursor;
 use super::read::LogReader;
 use super::saved;
@@ -39,6 +41,7 @@ pub(crate) struct LogKeeper {
     cluster: Cluster,
     run: Arc<Run>,
     copies: LogCopies,
+    archiver: Archiver,
     followed: BTreeMap<RankId, Followed>,
     marked: HashSet<RankId>,
     readers: JoinSet<()>,
@@ -47,11 +50,12 @@ pub(crate) struct LogKeeper {
 }
 
 impl LogKeeper {
-    pub(crate) fn new(cluster: Cluster, run: Arc<Run>, copies: LogCopies) -> Self {
+    pub(crate) fn new(cluster: Cluster, run: Arc<Run>, shared: &SharedLogs) -> Self {
         Self {
+            archiver: Archiver::new(cluster.clone(), Arc::clone(&run), shared.images.clone()),
             cluster,
             run,
-            copies,
+            copies: shared.copies.clone(),
             followed: BTreeMap::new(),
             marked: HashSet::new(),
             readers: JoinSet::new(),
@@ -67,6 +71,11 @@ impl LogKeeper {
         self.followed.retain(|id, followed| {
             if id.attempt < attempt {
                 followed.ended.cancel();
+                // Another supervisor has ended the attempt, and may have seen less of it.
+                if !followed.copy.finished.is_cancelled() {
+                    followed.copy.note_early_end();
+                }
+                followed.copy.close_spool(false);
             }
             id.attempt >= attempt
         });
@@ -77,6 +86,24 @@ impl LogKeeper {
         self.mark_long_logs(pods).await;
     }
 
+    /// Goes on moving long logs to the volume. Returns why that has begun to fail.
+    pub(crate) fn archive(&mut self, attempt: u32, owner: &ConfigMap) -> Option<Error> {
+        self.archiver.update(attempt, owner)
+    }
+
+    pub(crate) async fn finish_archiving(&mut self, owner: &ConfigMap) {
+        self.archiver.finish(owner).await;
+    }
+
+    /// What no ConfigMap holds whole, or for good, goes to the volume.
+    fn close_spools(&self, ranks: &[RankId], saved: Result<BTreeSet<RankId>, Error>) -> Result<(), Error> {
+        for id in ranks {
+            let is_cut = saved.as_ref().is_ok_and(|cut| cut.contains(id));
+            self.followed[id].copy.close_spool(is_cut || id.attempt > saved::ATTEMPTS_KEPT);
+        }
+        saved.map(drop)
+    }
+
     fn follow(&mut self, pod: &RankPod) {
         let id = pod.id();
         if !pod.has_log() || (id.rank >= RANKS_FOLLOWED && !pod.is_deleted) {
@@ -84,6 +111,9 @@ impl LogKeeper {
         }
         let followed = self.followed.entry(id).or_insert_with(|| {
             let followed = Followed { copy: self.copies.find_or_add(&self.run, id), ended: CancellationToken::new() };
+            if let Some(spool) = followed.copy.spool() {
+                self.archiver.add(id, spool);
+            }
             let name = self.run.instance_name(id);
             self.readers.spawn(fill(self.cluster.clone(), name, Arc::clone(&followed.copy), followed.ended.clone()));
             followed
@@ -134,7 +164,9 @@ impl LogKeeper {
             return Ok(());
         }
         self.saved_early = Some(attempt);
-        saved::save_map(&self.cluster, &self.run, owner, attempt, saved::FIRST_LOST_MAP, logs).await
+        let ranks: Vec<RankId> = logs.iter().map(|(id, _)| *id).collect();
+        let saved = saved::save_map(&self.cluster, &self.run, owner, attempt, saved::FIRST_LOST_MAP, logs).await;
+        self.close_spools(&ranks, saved)
     }
 
     /// For an attempt whose ranks have ended. It saves the logs of the pods that are lost, and with `storage` all.
@@ -157,14 +189,16 @@ impl LogKeeper {
         let mut logs = Vec::new();
         for (id, copy) in wanted {
             if !copy.finished.is_cancelled() {
-                copy.note_gap(ENDS_EARLY);
+                copy.note_early_end();
             }
             let transcript = copy.transcript();
             if !transcript.text.is_empty() {
                 logs.push((id, transcript));
             }
         }
-        saved::save(&self.cluster, &self.run, owner, attempt, logs).await
+        let ranks: Vec<RankId> = logs.iter().map(|(id, _)| *id).collect();
+        let saved = saved::save(&self.cluster, &self.run, owner, attempt, logs).await;
+        self.close_spools(&ranks, saved)
     }
 }
 

@@ -10,7 +10,7 @@ use kube::api::LogParams;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::copy::{ENDS_EARLY, LogCopy};
+use super::copy::LogCopy;
 use super::cursor::{Cursor, Piece};
 use super::excerpt::{self, params};
 use super::replay::add_pieces;
@@ -82,7 +82,7 @@ impl<'a> LogReader<'a> {
         let result = self.read_streams().await;
         if let Some(copy) = self.copy {
             if result.is_err() {
-                copy.note_gap(ENDS_EARLY);
+                copy.note_early_end();
             }
             copy.finished.cancel();
         }
@@ -225,7 +225,7 @@ impl<'a> LogReader<'a> {
     fn report_gap(&mut self, message: &str) {
         let message = format!("has a gap: it {message}");
         if let Some(copy) = self.copy {
-            copy.note_gap(&message);
+            copy.note_rotation(&message);
         }
         if let Some(lines) = &mut self.lines {
             lines.warn(&message);

@@ -1,7 +1,6 @@
 //! Hands on text that is at hand: a saved copy, a part on the volume, or the end of a pod's log. Such texts may overlap.
 
-use super::copy::NOTE;
-use super::cursor::{Cursor, Piece, time_of_line};
+use super::cursor::{Cursor, NOTE, Piece, time_of_line};
 use super::excerpt::to_millis;
 use crate::observer::LineBuffer;
 

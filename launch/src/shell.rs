@@ -3,7 +3,7 @@
 //! Only a container's first process gets the signal. A shell does not pass it on, and when the shell ends, everything
 //! else in the container is killed. So a second shell stands in front, and the image needs nothing that it did not.
 
-const SCRIPT: &str = include_str!("shell.sh");
+pub(crate) const SCRIPT: &str = include_str!("shell.sh");
 const SHELLS: [&str; 4] = ["sh", "dash", "ash", "bash"];
 
 /// A command that does not begin with a shell stays as it is. The user's words stay words of their own.

@@ -126,3 +126,14 @@ pub(super) fn terminate(first: u32) -> Option<thread::JoinHandle<()>> {
     let first = Found::of(system.process(pid)?);
     thread::Builder::new().spawn(move || first.stop()).ok()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_container_spares_the_same_filters() {
+        let (patterns, _) = crate::shell::SCRIPT.lines().find_map(|line| line.split_once(") filters=")).unwrap();
+        assert_eq!(patterns.split('|').map(str::trim).collect::<Vec<_>>(), FILTERS);
+    }
+}

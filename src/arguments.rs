@@ -72,6 +72,11 @@ pub(crate) enum Command {
         after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run train -- --epochs 3\n  podwright run --backend kubernetes --locked --detach"
     )]
     Run(RunFlags),
+    /// Run a job, and restart it in place on each saved edit
+    #[command(
+        after_help = "Examples:\n  podwright dev train --backend kubernetes\n  podwright dev train --stdin 0 -- --steps 10"
+    )]
+    Dev(DevFlags),
     /// Build and push, then hand all jobs to a supervisor that outlives this command
     #[command(
         after_help = "Examples:\n  podwright submit --backend kubernetes\n  podwright wait \"$(podwright submit)\"",
@@ -204,6 +209,30 @@ pub(crate) struct RunFlags {
     #[arg(long)]
     pub detach: bool,
     /// Words to append to the named jobs' commands
+    #[arg(last = true, value_name = "ARG")]
+    pub arguments: Vec<String>,
+}
+
+#[derive(Args)]
+pub(crate) struct DevFlags {
+    /// The job or cell [default: the only one]
+    pub job: Option<String>,
+    /// Free the ranks' places after this long with no program running and no edit, or with `dev` gone
+    #[arg(long, value_name = "AGE", default_value = "30m", value_parser = idle_time)]
+    pub idle: Duration,
+    /// Give this rank the terminal, for a debugger
+    #[arg(long, value_name = "RANK")]
+    pub stdin: Option<usize>,
+    /// Let a finished run stand for a needed job
+    #[arg(long, value_name = "JOB[=RUN]")]
+    pub from: Vec<String>,
+    /// Take over that run's output folder
+    #[arg(long, value_name = "RUN")]
+    pub resume: Option<String>,
+    /// Exit with 2 if a base is not pinned in podwright.lock
+    #[arg(long)]
+    pub locked: bool,
+    /// Words to append to the job's command
     #[arg(last = true, value_name = "ARG")]
     pub arguments: Vec<String>,
 }
@@ -392,7 +421,9 @@ impl Arguments {
     pub(crate) fn unused_flags(&self) -> Vec<CommonFlag> {
         use CommonFlag::{Backend, CacheDir, Context, File, Matrix, Namespace, Registry, Set};
         let used: &[CommonFlag] = match self.command {
-            Command::Run(_) | Command::Submit(_) | Command::Plan(_) | Command::Graph { .. } => &CommonFlag::ALL,
+            Command::Run(_) | Command::Dev(_) | Command::Submit(_) | Command::Plan(_) | Command::Graph { .. } => {
+                &CommonFlag::ALL
+            }
             Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
             Command::Validate => &[File, Set, Matrix, Registry, Backend],
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
@@ -427,6 +458,11 @@ fn param(text: &str) -> Result<Param, &'static str> {
 
 fn age(text: &str) -> Result<Duration, &'static str> {
     parse_duration(text).ok_or("write a duration such as 12h or 7d")
+}
+
+fn idle_time(text: &str) -> Result<Duration, &'static str> {
+    let sensible = Duration::from_secs(1)..=Duration::from_secs(365 * 86_400);
+    parse_duration(text).filter(|idle| sensible.contains(idle)).ok_or("write a duration from 1s to 365d, such as 30m")
 }
 
 fn size(text: &str) -> Result<u64, &'static str> {

@@ -23,6 +23,6 @@ pub use failure::{At, Failure, blocking};
 pub use graph::{Graph, Handle, StageIndex};
 pub use key::{Key, StageKey};
 pub use report::{Outcome, Progress, Report};
-pub use snapshot::{Entry, EntryKind, IGNORE_FILES, Layout, PathList, Rules, Scan, Selection, Tree};
+pub use snapshot::{Entry, EntryKind, IGNORE_FILES, Layout, PathList, Rules, Scan, Selection, Stat, Tree};
 pub use stage::{Lookup, Planned, Produced, Stage};
 pub use store::{Folder, Lock, Store, Trimmed};

@@ -15,6 +15,7 @@ use tokio_util::sync::CancellationToken;
 use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession};
+use crate::framework::Process;
 use crate::observer::{LineBuffer, Observer};
 use crate::plan::SupervisorImage;
 use crate::rank::{LastWrite, RankId, RankStatus};
@@ -125,6 +126,9 @@ pub trait Backend: Send + Sync {
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
 
     fn submissions(&self) -> &dyn SubmissionStore;
+
+    /// What each rank of an attempt that has begun would run. `leader_address` is the address that rank 0's pod has got.
+    fn processes(&self, run: &Run, attempt: u32, leader_address: &str) -> Result<Vec<Process>, Error>;
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error>;
 

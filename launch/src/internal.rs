@@ -18,6 +18,9 @@ use crate::supervisor::{SuperviseOptions, supervise};
 
 /// `program` is this executable. The arguments are a task, a state folder or namespace, and a rank's folder or a run.
 pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn Observer>) -> Result<(), Error> {
+    if let Some(error) = crate::dev::run_task(arguments) {
+        return Err(error);
+    }
     let not_for_users = || Error::misuse("this command is Podwright's own", "see `podwright --help`");
     let [task, location, subject] = arguments else { return Err(not_for_users()) };
     if task == SERVE_TASK {

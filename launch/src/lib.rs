@@ -6,8 +6,10 @@ mod backend;
 mod backends;
 mod caller_variables;
 mod describe;
+mod dev;
 mod error;
 mod exec;
+mod folders;
 mod framework;
 mod internal;
 mod last_lines;
@@ -19,6 +21,7 @@ mod needed;
 mod observer;
 mod output_owner;
 mod plan;
+mod processes;
 mod rank;
 mod record;
 mod request;
@@ -38,15 +41,20 @@ pub use backends::{
     render,
 };
 pub use caller_variables::CallerVariables;
+pub use dev::{
+    FileEdit, Foundation, GangActivity, GangEvent, GangState, ImagePath, ImageState, Item, ItemKind, RankTerminal,
+    ShapeCode, Shipped, Update, WarmEvent, WarmOptions, WarmRun, is_editor_file, why_not_in_place,
+};
 pub use error::Error;
 pub use exec::{ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize, show_lines};
+pub use framework::Process;
 pub use internal::{SubmissionTask, run_internal};
 pub use launch::{LaunchOptions, LaunchOutcome, cancel_run, launch_and_wait, replace_other_runs};
 pub use logs::{LogFilter, print_logs};
 pub use lookup::{Decision, LaunchReason, RunLookup, SweepListing, SweepRuns, look_up};
 pub use needed::NeededRuns;
 pub use observer::{LineBuffer, LogView, Observer};
-pub use plan::{Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
+pub use plan::{Dev, DevShape, Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
 pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, UpstreamRun, now};
 pub use request::RunRequest;

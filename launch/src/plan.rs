@@ -42,6 +42,25 @@ pub struct Gang {
     pub image_pull_secrets: Vec<String>,
     /// The container engine that the images were loaded into.
     pub engine: Option<String>,
+    /// Present if the ranks are warm.
+    pub dev: Option<Dev>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Dev {
+    /// How long an agent waits for a `dev` that has gone.
+    pub idle_seconds: u64,
+    pub shapes: Vec<DevShape>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DevShape {
+    /// The words that start Podwright in such a rank.
+    pub program: Vec<String>,
+    /// The outermost folders of its workspaces, in an image.
+    pub folders: Vec<String>,
+    /// Whether the image's user may not write there, whatever the pod's own settings.
+    pub needs_copies: bool,
 }
 
 /// What the ranks of one role have in common, unless an override sets some apart.
@@ -86,6 +105,22 @@ pub struct SupervisorImage {
 }
 
 impl JobPlan {
+    /// The plan for `dev`. A warm rank that is lost is always replaced, and only `dev` ends its program.
+    pub fn into_warm(mut self, dev: Dev) -> Self {
+        let gang = &mut self.gang;
+        gang.policy.restarts = Restarts::Total(u32::MAX);
+        gang.policy.timeout_seconds = None;
+        gang.policy.stall_timeout_seconds = None;
+        // A gang scheduler admits all ranks or none.
+        let own_restarts = if gang.policy.gang.is_some() { 0 } else { u32::MAX };
+        for rank in &mut gang.ranks {
+            rank.restarts = own_restarts;
+        }
+        gang.dev = Some(dev);
+        // No other run has this fingerprint, so `run` never attaches to warm ranks.
+        Self { cache: false, fingerprint: Some("dev".to_owned()), ..self }
+    }
+
     /// The name under `jobs`, which a swept job's cells share. Run names and labels have this one.
     pub fn declared_name(&self) -> &str {
         declared_name(&self.job)
@@ -152,6 +187,10 @@ impl Gang {
 
     /// Whether `fatalExitCodes` forbids a restart. What a disrupted rank exits with says nothing of its program.
     pub fn is_fatal(&self, fault: Fault, exit_code: Option<i32>) -> bool {
+        if self.dev.is_some() {
+            // Unless a signal ended it, the agent has failed, and would again.
+            return fault == Fault::Exit && exit_code.is_some_and(|code| code < 128);
+        }
         let Restarts::ByKind { fatal_exit_codes, .. } = &self.policy.restarts else { return false };
         fault.kind() == FaultKind::Failure && exit_code.is_some_and(|code| fatal_exit_codes.contains(&code))
     }
@@ -210,6 +249,7 @@ impl JobPlan {
                 service_account: None,
                 image_pull_secrets: Vec::new(),
                 engine: None,
+                dev: None,
             },
             fingerprint: Some("sources".to_owned()),
             params: BTreeMap::new(),

@@ -127,11 +127,18 @@ impl Image {
         Platform::of_config(&self.parsed_config).unwrap_or_else(|| Platform::parse("linux/amd64"))
     }
 
+    pub fn entrypoint(&self) -> Vec<String> {
+        self.words("Entrypoint")
+    }
+
     /// Its entrypoint, then its arguments.
     pub fn command(&self) -> Vec<String> {
-        let words =
-            ["Entrypoint", "Cmd"].into_iter().filter_map(|field| self.parsed_config["config"][field].as_array());
-        words.flatten().filter_map(Value::as_str).map(str::to_owned).collect()
+        [self.entrypoint(), self.words("Cmd")].concat()
+    }
+
+    fn words(&self, field: &str) -> Vec<String> {
+        let words = self.parsed_config["config"][field].as_array().into_iter().flatten();
+        words.filter_map(Value::as_str).map(str::to_owned).collect()
     }
 
     pub fn variable(&self, name: &str) -> Option<&str> {

@@ -55,6 +55,9 @@ async fn perform(
     let path = relative_path(flags.path.as_deref().unwrap_or(Path::new("")), top.as_deref())?;
     let code;
     let mut origin = if flags.code {
+        if run.gang().dev.is_some() {
+            invocation.terminal.warning("this is the code that `dev` launched the ranks with, without later edits");
+        }
         code = unpack_code(&invocation.bare_request(run)?, run).await?;
         let storage = opened.insert(Storage::of_folder(code.path().to_owned()));
         Origin { storage, folder: Path::new(""), name: format!("the code of run {}", run.name) }

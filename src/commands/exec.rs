@@ -7,7 +7,8 @@ use futures::future::join_all;
 use futures::{StreamExt, stream};
 use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, RankId, RunRecord, show_lines,
+    Backend, ByteReader, ByteWriter, ExecRequest, ExecSession, NOT_FOUND, NOT_RUNNABLE, RankId, Run, RunRecord,
+    show_lines,
 };
 use podwright_stages::Explain;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -53,6 +54,14 @@ pub(super) fn live_rank(RunRecord { run, status }: &RunRecord, rank: usize) -> R
     Ok(status.rank_id(rank))
 }
 
+/// Under `dev`, an edit may have changed the variables since the rank began.
+fn request_on(run: &Run, rank: usize, command: Vec<String>) -> ExecRequest {
+    ExecRequest::new(match &run.gang().dev {
+        Some(dev) => dev.enter_command(run.gang().ranks[rank].shape, command),
+        None => command,
+    })
+}
+
 async fn shell(backend: &dyn Backend, record: &RunRecord, id: RankId) -> Result<Vec<String>, Failure> {
     let script = |text: &str| [SHELL, "-c", text].map(str::to_owned).to_vec();
     // On a terminal, a shell that is missing could not be told from one whose last command was.
@@ -75,7 +84,8 @@ async fn on_one_rank(
     // A terminal joins the two outputs and changes line ends, which is wrong for what goes to a file.
     let is_interactive = stdin().is_terminal() && stdout().is_terminal() && stderr().is_terminal() && !invocation.json;
     let command = if command.is_empty() { shell(backend, record, id).await? } else { command };
-    let request = ExecRequest { terminal: is_interactive.then(follow_size), ..ExecRequest::new(command) };
+    let request =
+        ExecRequest { terminal: is_interactive.then(follow_size), ..request_on(&record.run, id.rank, command) };
     let session = backend.exec(&record.run, id, request).await.explained()?;
     let _raw_mode = is_interactive.then(RawMode::enter);
     let output: ByteWriter =
@@ -132,7 +142,8 @@ async fn on_all_ranks(
     RunRecord { run, status }: &RunRecord,
     command: &[String],
 ) -> Result<i32, Fatal> {
-    let open = async |rank| (rank, backend.exec(run, status.rank_id(rank), ExecRequest::new(command.to_vec())).await);
+    let open =
+        async |rank| (rank, backend.exec(run, status.rank_id(rank), request_on(run, rank, command.to_vec())).await);
     let mut opening = stream::iter(0..run.gang().ranks.len()).map(open).buffered(OPENED_AT_ONCE);
     let mut failures = Vec::new();
     let mut inputs = Vec::new();

@@ -1,5 +1,6 @@
 //! The commands. Each fills in the summary as it goes, so that one is there after a failure too.
 
+mod dev;
 mod download;
 mod exec;
 mod find;
@@ -30,6 +31,7 @@ pub(crate) async fn dispatch(command: Command, invocation: &Invocation, summary:
     let cleans_up = matches!(
         command,
         Command::Run(_)
+            | Command::Dev(_)
             | Command::Submit(_)
             | Command::Build(_)
             | Command::Render(_)
@@ -44,6 +46,7 @@ pub(crate) async fn dispatch(command: Command, invocation: &Invocation, summary:
 async fn perform(command: Command, invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal> {
     match command {
         Command::Run(flags) => pipeline::run(invocation, flags, summary).await?,
+        Command::Dev(flags) => dev::dev(invocation, flags, summary).await?,
         Command::Submit(flags) => pipeline::submit(invocation, flags, summary).await?,
         Command::Build(flags) => pipeline::build(invocation, flags, summary).await?,
         Command::Render(flags) => pipeline::render(invocation, flags, summary).await?,

@@ -45,7 +45,11 @@ fn request_for(
     })
 }
 
-async fn launch_request(invocation: &Invocation, mut flags: RunFlags, summary: &mut Summary) -> Result<Request, Fatal> {
+pub(super) async fn launch_request(
+    invocation: &Invocation,
+    mut flags: RunFlags,
+    summary: &mut Summary,
+) -> Result<Request, Fatal> {
     let mut workflow = invocation.workflow()?;
     workflow.append_arguments(&mut flags.build.jobs, &flags.arguments)?;
     let names = flags.build.jobs.clone();

@@ -129,6 +129,10 @@ async fn warn_of_cells_to_come(
 
 pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, record) = find(invocation, name).await?;
+    if record.run.gang().dev.is_some() {
+        let message = format!("run {} was launched by `dev`, and its record does not hold the edits", record.run.name);
+        return Err(Failure::misuse(message, "use `podwright dev` again, or `podwright run`").into());
+    }
     let request = RunRequest::repeat(&record.run);
     let options = LaunchOptions {
         observer: Arc::clone(&invocation.terminal) as _,

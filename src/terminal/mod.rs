@@ -4,6 +4,7 @@ mod cells;
 mod columns;
 mod diagnostics;
 mod graph;
+mod input;
 mod live;
 mod output;
 mod phrases;
@@ -34,6 +35,7 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) use self::cells::{cell_of_stage, fold_graph, fold_stages};
 pub(crate) use self::graph::draw_graph;
+pub(crate) use self::input::typed_input;
 use self::live::Live;
 use self::output::{Output, Stream, WriteError};
 pub(crate) use self::phrases::counted;
@@ -101,9 +103,19 @@ impl Terminal {
     /// Takes the live view away for good.
     pub(crate) fn close(&self) {
         self.live.lock().is_closed = true;
+        self.remove_live_view();
+    }
+
+    /// From now on progress is told in plain lines.
+    pub(crate) fn remove_live_view(&self) {
         if let Some(bar) = &self.bar {
             bar.finish_and_clear();
         }
+    }
+
+    /// What a rank writes to the terminal that it was given.
+    pub(crate) fn show_raw(&self, bytes: Vec<u8>) {
+        _ = if self.json { &self.stderr } else { &self.stdout }.write(bytes);
     }
 
     /// For a command that is told to end, which must not wait for ever for someone to read its output.
@@ -145,7 +157,7 @@ impl Terminal {
 
     /// For what the live view shows by itself.
     fn plain_progress(&self, message: &str) {
-        if self.bar.is_none() && !self.live.lock().is_closed {
+        if self.bar.as_ref().is_none_or(ProgressBar::is_finished) && !self.live.lock().is_closed {
             self.progress(message);
         }
     }
@@ -232,7 +244,7 @@ fn animate(terminal: &Weak<Terminal>) {
         std::thread::sleep(FRAME);
         let Some(terminal) = terminal.upgrade() else { return };
         let mut live = terminal.live.lock();
-        let Some(bar) = terminal.bar.as_ref().filter(|_| !live.is_closed) else { return };
+        let Some(bar) = terminal.bar.as_ref().filter(|bar| !bar.is_finished()) else { return };
         let (rows, columns) = console::Term::stderr().size();
         let text = live.draw(frame, usize::from(rows) / 2, columns.into());
         if text != bar.message() {
@@ -261,7 +273,11 @@ impl Observer for Terminal {
         let RunRecord { run, status } = record;
         self.live.lock().show_run(record, ranks);
         if status.phase == Phase::Launched && self.is_first_mention(format!("{} {}", run.name, status.attempt)) {
-            let attempt = if status.attempt > 1 { format!(", attempt {}", status.attempt) } else { String::new() };
+            let attempt = if status.attempt > 1 && run.gang().dev.is_none() {
+                format!(", attempt {}", status.attempt)
+            } else {
+                String::new()
+            };
             self.plain_progress(&format!("run {}: {}{attempt}", run.name, counted(run.gang().ranks.len(), "rank")));
         }
         let is_retried = |attempt: u32| attempt < status.attempt || status.phase == Phase::Restarting;
@@ -273,7 +289,7 @@ impl Observer for Terminal {
         }
         for (rank, restart) in &status.helper_restarts {
             let what = phrases::helper_restart(run.gang(), *rank, restart);
-            let message = format!("job {}, attempt {}: {what}", run.plan.job, status.attempt);
+            let message = format!("{}: {what}", phrases::job_and_attempt(run, status.attempt));
             if self.is_first_mention(message.clone()) {
                 self.warning(&message);
             }

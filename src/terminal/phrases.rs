@@ -56,7 +56,20 @@ pub(super) fn time_limit(run: &RunStatus, rank: &RankStatus) -> Option<String> {
         .then(|| format!("giving up after {RECOVERY_TIMEOUT:?}"))
 }
 
+/// Under `dev`, users know attempts as the starts of their program, which the record does not count.
+pub(super) fn job_and_attempt(run: &Run, attempt: u32) -> String {
+    if run.gang().dev.is_some() {
+        format!("job {}", run.plan.job)
+    } else {
+        format!("job {}, attempt {attempt}", run.plan.job)
+    }
+}
+
 pub(super) fn gang_restart(run: &Run, cause: &Cause) -> String {
+    if run.gang().dev.is_some() {
+        let what = cause.describe(run.gang());
+        return format!("job {}: {what}; replacing all ranks (replacement {})", run.plan.job, cause.attempt);
+    }
     let (limit, budget) = match (&run.gang().policy.restarts, cause.fault.kind()) {
         (Restarts::Total(restarts), _) => (format!(" of {}", u64::from(*restarts) + 1), ""),
         (Restarts::ByKind { .. }, FaultKind::Disruption) => (String::new(), ", which uses one of `disruptions`"),
@@ -67,6 +80,9 @@ pub(super) fn gang_restart(run: &Run, cause: &Cause) -> String {
 }
 
 pub(super) fn helper_restart(gang: &Gang, rank: usize, restart: &HelperRestart) -> String {
+    if gang.dev.is_some() {
+        return format!("{}; it gets a new place (replacement {})", restart.cause.describe(gang), restart.count);
+    }
     let limit = gang.ranks.get(rank).map_or(0, |rank| rank.restarts);
     format!("{}; restarting it alone ({} of {limit})", restart.cause.describe(gang), restart.count)
 }

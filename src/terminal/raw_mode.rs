@@ -3,7 +3,7 @@
 use std::io::stdin;
 
 use podwright_launch::TerminalSize;
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcsetattr};
+use rustix::termios::{LocalModes, OptionalActions, SpecialCodeIndex, Termios, tcgetattr, tcsetattr};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
@@ -14,10 +14,23 @@ pub(crate) struct RawMode {
 
 impl RawMode {
     pub(crate) fn enter() -> Self {
+        Self::with(Termios::make_raw)
+    }
+
+    /// Keys come at once and unseen, but Ctrl-C still interrupts this command, and its own lines still print well.
+    pub(crate) fn enter_for_keys() -> Self {
+        Self::with(|settings| {
+            settings.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
+            settings.special_codes[SpecialCodeIndex::VMIN] = 1;
+            settings.special_codes[SpecialCodeIndex::VTIME] = 0;
+        })
+    }
+
+    fn with(change: impl FnOnce(&mut Termios)) -> Self {
         let original = tcgetattr(stdin()).ok();
-        if let Some(mut raw) = original.clone() {
-            raw.make_raw();
-            _ = tcsetattr(stdin(), OptionalActions::Now, &raw);
+        if let Some(mut settings) = original.clone() {
+            change(&mut settings);
+            _ = tcsetattr(stdin(), OptionalActions::Now, &settings);
         }
         Self { original }
     }

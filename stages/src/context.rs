@@ -9,6 +9,7 @@ use podwright_engine::{Digest, Store};
 use podwright_launch::{Capabilities, Delivery, capabilities};
 use podwright_oci::{BlobStream, Client};
 
+use crate::dev_pass::{DevPass, Inputs};
 use crate::image::{Exporter, Packer, Uploader, with_progress};
 use crate::once::Once;
 use crate::request::{Goal, Request};
@@ -27,6 +28,7 @@ pub(crate) struct Context {
     pub packer: Packer,
     /// By workspace, and by the folder in which git was asked.
     pub git_heads: Once<(String, PathBuf), Option<GitHead>>,
+    pub dev: Option<DevPass>,
     warned: Mutex<HashSet<String>>,
 }
 
@@ -59,9 +61,26 @@ impl Context {
             exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
             packer: Packer::default(),
             git_heads: Once::default(),
+            dev: None,
             warned: Mutex::default(),
             client,
             request,
+        }
+    }
+
+    pub(crate) fn for_dev(session: &Arc<Session>, request: Request, pass: DevPass) -> Self {
+        Self { dev: Some(pass), ..Self::new(session, request) }
+    }
+
+    /// Whether the results go straight to ranks that run already. No registry is then waited for.
+    pub(crate) fn is_for_warm_ranks(&self) -> bool {
+        self.dev.as_ref().is_some_and(|dev| !dev.is_for_launch)
+    }
+
+    /// Tells `dev` what to watch. In any other pass, `note` is not called.
+    pub(crate) fn note_input(&self, note: impl FnOnce(&mut Inputs)) {
+        if let Some(dev) = &self.dev {
+            note(&mut dev.inputs.lock());
         }
     }
 
@@ -93,10 +112,21 @@ impl Context {
         self.request.variable(name)
     }
 
+    fn is_first_mention(&self, message: &str) -> bool {
+        self.dev.as_ref().map_or(&self.warned, |dev| &dev.memory.said).lock().insert(message.to_owned())
+    }
+
     /// Says each thing once.
     pub(crate) fn warn(&self, message: String) {
-        if self.warned.lock().insert(message.clone()) {
+        if self.is_first_mention(&message) {
             self.request.reporter.warn(message);
+        }
+    }
+
+    /// Says each thing once.
+    pub(crate) fn note(&self, message: &str) {
+        if self.is_first_mention(message) {
+            self.request.reporter.note(message.to_owned());
         }
     }
 

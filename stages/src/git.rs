@@ -85,6 +85,25 @@ impl Git<'_> {
         Ok(())
     }
 
+    /// The absolute paths of the folders that are neither tracked nor ignored, with all folders in them.
+    pub(crate) fn untracked_folders(&self) -> Vec<PathBuf> {
+        let listing =
+            self.run(&["ls-files", "-z", "--others", "--directory", "--exclude-standard"]).unwrap_or_default();
+        let names = listing.split(|byte| *byte == 0).filter_map(|row| row.strip_suffix(b"/"));
+        let mut folders: Vec<PathBuf> =
+            names.map(|name| self.folder.join(OsStr::from_bytes(name)).components().collect()).collect();
+        let mut position = 0;
+        while let Some(folder) = folders.get(position) {
+            for entry in std::fs::read_dir(folder).into_iter().flatten().flatten() {
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) && entry.file_name() != ".git" {
+                    folders.push(entry.path());
+                }
+            }
+            position += 1;
+        }
+        folders
+    }
+
     /// The files outside the work tree that decide what `files` returns. Some may not exist.
     pub(crate) fn settings_files(&self) -> Result<Vec<PathBuf>, Failure> {
         let mut printed =

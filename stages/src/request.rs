@@ -11,6 +11,7 @@ use podwright_oci::{BaseName, Repository};
 use podwright_spec::{Backend as BackendKind, Job, Workflow};
 use tokio_util::sync::CancellationToken;
 
+#[derive(Clone)]
 pub struct Request {
     pub workflow: Workflow,
     /// Each after those that it needs.
@@ -39,6 +40,7 @@ impl Request {
     }
 }
 
+#[derive(Clone)]
 pub enum Goal {
     Build,
     Render,

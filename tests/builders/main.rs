@@ -6,6 +6,7 @@ mod harness;
 mod bases;
 mod cargo;
 mod cargo_inputs;
+mod dev;
 mod gc;
 mod images;
 mod lock;

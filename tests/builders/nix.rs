@@ -29,9 +29,9 @@ const FLAKE: &str = r#"{
     packages.aarch64-linux = import ./packages.nix { system = "aarch64-linux"; };
   };
 }"#;
-const FILE: &str = "nix: {file: packages.nix, attr: app}";
+pub(crate) const FILE: &str = "nix: {file: packages.nix, attr: app}";
 
-fn project(settings: &str) -> Project {
+pub(crate) fn project(settings: &str) -> Project {
     let project = Project::new(&workflow(settings, "[app]"));
     project.write("app/packages.nix", PACKAGES).write("app/flake.nix", FLAKE).write("app/text", "one");
     project

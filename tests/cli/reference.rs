@@ -123,7 +123,7 @@ fn completions_know_the_commands_and_flags() {
 #[test]
 fn every_commands_help_has_an_example_of_it() {
     let (project, names) = (Project::empty(), command_names());
-    assert_eq!((names[0].as_str(), names.len()), ("run", 21));
+    assert_eq!((names[0].as_str(), names.len()), ("run", 22));
     for name in names {
         let help = project.run(&format!("{name} --help")).ok().stdout;
         assert!(help.split("Example").nth(1).is_some_and(|text| text.contains(&format!("podwright {name}"))), "{help}");

@@ -4,6 +4,7 @@
 mod harness;
 
 mod containers;
+mod dev;
 mod disruptions;
 mod endings;
 mod entrypoints;

@@ -3,6 +3,7 @@
 
 mod awkward_text;
 mod cluster;
+pub mod dev;
 pub mod reach;
 mod running;
 mod summary;

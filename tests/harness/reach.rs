@@ -64,10 +64,10 @@ pub fn check_exec(project: &Project) {
     project.run("exec job --rank 2 -- true").exits(2).says("has no rank 2");
 }
 
-struct Tmux<'a>(&'a Project);
+pub struct Tmux<'a>(pub &'a Project);
 
 impl Tmux<'_> {
-    fn run(&self, words: &[&str]) -> String {
+    pub fn run(&self, words: &[&str]) -> String {
         shell(self.0.tool("tmux").arg("-S").arg(self.0.outside("tmux")).args(words))
     }
 
@@ -80,7 +80,7 @@ impl Tmux<'_> {
         });
     }
 
-    fn wait_for(&self, text: &str) {
+    pub fn wait_for(&self, text: &str) {
         eventually(text, || self.run(&["capture-pane", "-p"]).contains(text).then_some(()));
     }
 }

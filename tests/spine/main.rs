@@ -4,6 +4,7 @@
 mod harness;
 
 mod arguments;
+mod dev;
 mod gc;
 mod images;
 mod local_failures;

@@ -16,7 +16,8 @@ use rayon::prelude::*;
 
 pub use self::layout::Layout;
 pub use self::rules::{IGNORE_FILES, PathList, Rules};
-use self::stat_cache::{Stat, StatCache};
+pub use self::stat_cache::Stat;
+use self::stat_cache::StatCache;
 use crate::digest::{Digest, Hasher};
 use crate::failure::Failure;
 use crate::store::{Folder, Store};
@@ -64,7 +65,7 @@ impl Selection {
 
     /// The entries, without their digests. No file is read.
     pub fn list(&self) -> Result<Vec<Entry>, Failure> {
-        walk::walk(self)
+        Ok(walk::walk(self)?.entries)
     }
 }
 
@@ -86,6 +87,21 @@ pub struct Entry {
 }
 
 impl Entry {
+    /// What is at this absolute path now, with its digest. `None` if nothing is.
+    pub fn of_path(path: &Path) -> Result<Option<Self>, Failure> {
+        let Some(stat) = Stat::of_path(path) else { return Ok(None) };
+        let entry = walk::entry(path.to_owned(), stat, Path::to_owned)?;
+        if entry.is_file() {
+            entry.compute_digest(Path::new("/"))?;
+        }
+        Ok(Some(entry))
+    }
+
+    /// As the walk found it. A folder's is empty.
+    pub fn stat(&self) -> Stat {
+        self.stat
+    }
+
     /// A file's digest. In a [`Tree`] every file has one.
     pub fn digest(&self) -> Option<Digest> {
         self.digest.get().copied()
@@ -127,6 +143,7 @@ impl Entry {
 pub struct Scan {
     root: PathBuf,
     entries: Vec<Entry>,
+    searched_folders: Vec<PathBuf>,
     cache: StatCache,
     started: SystemTime,
 }
@@ -134,10 +151,15 @@ pub struct Scan {
 impl Scan {
     pub fn new(store: &Store, selection: &Selection) -> Result<Self, Failure> {
         let started = SystemTime::now();
-        let (entries, mut cache) = rayon::join(|| walk::walk(selection), || StatCache::load(store, selection));
-        let entries = entries?;
+        let (walked, mut cache) = rayon::join(|| walk::walk(selection), || StatCache::load(store, selection));
+        let walk::Walked { entries, searched_folders } = walked?;
         cache.fill(&entries);
-        Ok(Self { root: selection.root.clone(), entries, cache, started })
+        Ok(Self { root: selection.root.clone(), entries, searched_folders, cache, started })
+    }
+
+    /// The ignored folders in which `include` found nothing, relative to the root.
+    pub fn searched_folders(&self) -> &[PathBuf] {
+        &self.searched_folders
     }
 
     /// Sorted by path, a folder before what it holds.

@@ -1,6 +1,7 @@
 //! Remembers file digests between runs. Forgetting one is always safe.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 use rayon::prelude::*;
@@ -13,11 +14,12 @@ use crate::store::Store;
 /// The age from which a file is remembered. Longer than the coarsest clock of a file system in use, FAT's two seconds.
 const SETTLING: Duration = Duration::from_millis(2500);
 
+/// What shows that a file has changed, without reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct Stat {
+pub struct Stat {
     device: u64,
     inode: u64,
-    pub size: u64,
+    pub(super) size: u64,
     mode: rustix::fs::RawMode,
     modified_nanos: i64,
     changed_nanos: i64,
@@ -37,6 +39,15 @@ impl Stat {
         }
     }
 
+    /// `None` if nothing can be found there. A link is not followed.
+    pub fn of_path(path: &Path) -> Option<Self> {
+        rustix::fs::lstat(path).ok().map(|stat| Self::of(&stat))
+    }
+
+    pub fn is_folder(&self) -> bool {
+        self.file_type() == FileType::Directory
+    }
+
     pub(super) fn file_type(&self) -> FileType {
         FileType::from_raw_mode(self.mode)
     }
@@ -45,8 +56,10 @@ impl Stat {
         self.mode & 0o100 != 0
     }
 
-    fn is_older_than(&self, since_epoch: Duration) -> bool {
-        i128::from(self.modified_nanos.max(self.changed_nanos)) < since_epoch.as_nanos() as i128
+    /// `None` for a file that was young at this time: a write in the same clock tick would leave its stat unchanged.
+    pub fn if_settled_at(self, time: SystemTime) -> Option<Self> {
+        let limit = (time - SETTLING).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        (i128::from(self.modified_nanos.max(self.changed_nanos)) < limit.as_nanos() as i128).then_some(self)
     }
 }
 
@@ -107,10 +120,9 @@ impl StatCache {
 
     /// `entries` are those that were given to `fill`.
     pub(super) fn save(&self, entries: &[Entry], scan_start: SystemTime) {
-        // A write in the same clock tick as the read would leave the stat unchanged, so young files are not remembered.
-        let limit = (scan_start - SETTLING).duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        let is_settled = |entry: &Entry| entry.stat.if_settled_at(scan_start).is_some();
         let settled = || {
-            let files = entries.iter().zip(&self.identities).filter(|(entry, _)| entry.stat.is_older_than(limit));
+            let files = entries.iter().zip(&self.identities).filter(|(entry, _)| is_settled(entry));
             files.filter_map(|(entry, identity)| identity.zip(entry.digest()))
         };
         let count = settled().count();

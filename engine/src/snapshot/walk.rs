@@ -27,6 +27,13 @@ struct Walk<'a> {
     filter: Option<Filter<'a>>,
 }
 
+#[derive(Default)]
+pub(super) struct Walked {
+    pub entries: Vec<Entry>,
+    /// Ignored folders that were listed in vain, to look for included files.
+    pub searched_folders: Vec<PathBuf>,
+}
+
 /// What one folder holds.
 struct Listing {
     entries: Vec<Entry>,
@@ -41,17 +48,17 @@ impl Listing {
         self.entries.len() + self.subfolders.iter().map(Self::count).sum::<usize>()
     }
 
-    fn flatten_into(self, all: &mut Vec<Entry>) {
+    fn flatten_into(self, all: &mut Walked) {
         let mut subfolders = self.subfolders.into_iter();
         for entry in self.entries {
             let is_folder = entry.is_folder();
-            all.push(entry);
+            all.entries.push(entry);
             if is_folder && let Some(listing) = subfolders.next() {
                 let is_only_searched = listing.is_only_searched;
-                let length_before = all.len();
+                let length_before = all.entries.len();
                 listing.flatten_into(all);
-                if is_only_searched && all.len() == length_before {
-                    all.pop();
+                if is_only_searched && all.entries.len() == length_before {
+                    all.searched_folders.extend(all.entries.pop().map(|folder| folder.path));
                 }
             }
         }
@@ -66,33 +73,50 @@ struct Subfolder<'a> {
     status: Status,
 }
 
-pub(super) fn walk(selection: &Selection) -> Result<Vec<Entry>, Failure> {
+pub(super) fn walk(selection: &Selection) -> Result<Walked, Failure> {
     let root = &selection.root;
     let filter = selection.rules.as_ref().map(|rules| Filter::new(root, rules)).transpose()?;
     let walk = Walk { root, filter };
-    let mut entries = Vec::new();
+    let mut all = Walked::default();
     if selection.only.is_empty() || selection.only.iter().any(|path| path.as_os_str().is_empty()) {
         let listing = walk.list(CWD, root.as_os_str(), Path::new(""), Status::default(), None)?;
-        entries.reserve_exact(listing.count());
-        listing.flatten_into(&mut entries);
-        return Ok(entries);
+        all.entries.reserve_exact(listing.count());
+        listing.flatten_into(&mut all);
+        return Ok(all);
     }
     for path in &selection.only {
         for parent in path.ancestors().skip(1).filter(|parent| *parent != Path::new("")) {
-            entries.push(folder_entry(parent.to_owned()));
+            all.entries.push(folder_entry(parent.to_owned()));
         }
         let absolute = root.join(path);
         let stat = stat_at(CWD, absolute.as_os_str()).map_err(|error| Failure::unreadable(&absolute, error))?;
-        let entry = walk.entry(path.clone(), stat)?;
+        let entry = entry(path.clone(), stat, |path| walk.absolute(path))?;
         if entry.is_folder() {
-            walk.list(CWD, absolute.as_os_str(), path, Status::default(), None)?.flatten_into(&mut entries);
+            walk.list(CWD, absolute.as_os_str(), path, Status::default(), None)?.flatten_into(&mut all);
         }
-        entries.push(entry);
+        all.entries.push(entry);
     }
     // Where a path is both a link and the folder above another path, the folder is kept.
-    entries.sort_by(|a, b| a.path.cmp(&b.path).then(b.is_folder().cmp(&a.is_folder())));
-    entries.dedup_by(|a, b| a.path == b.path);
-    Ok(entries)
+    all.entries.sort_by(|a, b| a.path.cmp(&b.path).then(b.is_folder().cmp(&a.is_folder())));
+    all.entries.dedup_by(|a, b| a.path == b.path);
+    Ok(all)
+}
+
+pub(super) fn entry(path: PathBuf, stat: Stat, absolute: impl FnOnce(&Path) -> PathBuf) -> Result<Entry, Failure> {
+    let kind = match stat.file_type() {
+        FileType::RegularFile => EntryKind::File { executable: stat.is_executable(), size: stat.size },
+        FileType::Directory => EntryKind::Folder,
+        FileType::Symlink => {
+            let absolute = absolute(&path);
+            EntryKind::Link(absolute.read_link().map_err(|error| Failure::unreadable(&absolute, error))?)
+        }
+        _ => {
+            let what = "is a socket, a pipe or a device, which cannot be shipped";
+            let message = format!("{} {what}", absolute(&path).display());
+            return Err(Failure::new(message, "remove it, or leave it out with `exclude`"));
+        }
+    };
+    Ok(Entry { path, kind, stat, digest: Default::default() })
 }
 
 fn folder_entry(path: PathBuf) -> Entry {
@@ -164,7 +188,7 @@ impl Walk<'_> {
                 folder_entry(path)
             } else {
                 match stat_at(folder, name) {
-                    Ok(stat) => self.entry(path, stat)?,
+                    Ok(stat) => entry(path, stat, |path| self.absolute(path))?,
                     // Deleted since the listing, as an editor's temporary files often are.
                     Err(error) if error.kind() == io::ErrorKind::NotFound => continue,
                     Err(error) => return Err(unreadable(&path, error)),
@@ -203,22 +227,5 @@ impl Walk<'_> {
 
     fn absolute(&self, relative: &Path) -> PathBuf {
         self.root.join(relative).components().collect()
-    }
-
-    fn entry(&self, path: PathBuf, stat: Stat) -> Result<Entry, Failure> {
-        let kind = match stat.file_type() {
-            FileType::RegularFile => EntryKind::File { executable: stat.is_executable(), size: stat.size },
-            FileType::Directory => EntryKind::Folder,
-            FileType::Symlink => {
-                let absolute = self.absolute(&path);
-                EntryKind::Link(absolute.read_link().map_err(|error| Failure::unreadable(&absolute, error))?)
-            }
-            _ => {
-                let what = "is a socket, a pipe or a device, which cannot be shipped";
-                let message = format!("{} {what}", self.absolute(&path).display());
-                return Err(Failure::new(message, "remove it, or leave it out with `exclude`"));
-            }
-        };
-        Ok(Entry { path, kind, stat, digest: Default::default() })
     }
 }

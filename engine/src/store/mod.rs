@@ -133,7 +133,7 @@ impl Store {
         self.path(Area::Records, name).exists()
     }
 
-    pub(crate) fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
+    pub fn get_bytes(&self, name: Digest) -> Option<Vec<u8>> {
         let mut file = File::open(self.path(Area::Records, name)).ok()?;
         let size = self.mark_used(&file).filter(|size| *size < LARGEST_RECORD)?;
         let mut bytes = vec![0; size as usize];
@@ -142,7 +142,7 @@ impl Store {
         if stored_checksum == checksum(name, &bytes).0 { Some(bytes) } else { None }
     }
 
-    pub(crate) fn put_bytes(&self, name: Digest, bytes: &[u8]) -> Result<(), Failure> {
+    pub fn put_bytes(&self, name: Digest, bytes: &[u8]) -> Result<(), Failure> {
         if self.read_only {
             return Ok(());
         }

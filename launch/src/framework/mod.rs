@@ -46,7 +46,7 @@ pub(crate) struct Peer {
     pub port: u16,
 }
 
-pub(crate) struct Process {
+pub struct Process {
     pub command: Option<Vec<String>>,
     pub env: BTreeMap<String, String>,
 }
@@ -117,12 +117,17 @@ impl<'a> Processes<'a> {
         Self { run, addresses, first_process, world_size, master_port, tensorflow_cluster }
     }
 
+    pub(crate) fn of_all_ranks(&self) -> Vec<Process> {
+        (0..self.run.gang().ranks.len()).map(|rank| self.of_rank(rank)).collect()
+    }
+
     pub(crate) fn of_rank(&self, number: usize) -> Process {
         let gang = self.run.gang();
         let settings = &gang.shape(number).settings;
         let value = |variable: &Variable| self.value(number, variable);
         let mut command = settings.command.as_ref().map(|words| words.iter().map(|word| word.fill(value)).collect());
-        if !self.addresses.is_one_host {
+        // An agent stops the shell's programs itself.
+        if !self.addresses.is_one_host && gang.dev.is_none() {
             command = command.map(crate::shell::pass_on_sigterm);
         }
         let mut variables = self.own_variables(number);

@@ -9,6 +9,7 @@ use podwright_spec::{
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::dev::StoredDev;
 use crate::plan::{Files, Gang, Payload, Shape, SharedPackages};
 
 #[derive(Serialize, Deserialize)]
@@ -24,6 +25,8 @@ pub(super) struct StoredGang {
     service_account: Option<String>,
     image_pull_secrets: Vec<String>,
     engine: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    dev: Option<StoredDev>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -170,13 +173,15 @@ impl StoredGang {
             service_account: gang.service_account.clone(),
             image_pull_secrets: gang.image_pull_secrets.clone(),
             engine: gang.engine.clone(),
+            dev: gang.dev.as_ref().map(StoredDev::new),
         }
     }
 
     /// The lowest version whose readers know all that this gang uses.
     pub(super) fn version(&self) -> u32 {
         let policy = &self.policy;
-        let is_new = policy.restarts_by_kind.is_some()
+        let is_new = self.dev.is_some()
+            || policy.restarts_by_kind.is_some()
             || policy.stop_grace_seconds.is_some()
             || policy.stall_timeout_seconds.is_some()
             || policy.priority_class.is_some()
@@ -196,6 +201,7 @@ impl StoredGang {
             }
             ranks.push(Rank { role, index, helper, restarts, node, shape });
         }
+        let dev = self.dev.map(|dev| dev.into_dev(self.shapes.len())).transpose()?;
         Ok(Gang {
             backend: BackendKind::from_word(&self.backend).ok_or_else(|| unknown("backend", &self.backend))?,
             policy: self.policy.into_policy()?,
@@ -205,6 +211,7 @@ impl StoredGang {
             service_account: self.service_account,
             image_pull_secrets: self.image_pull_secrets,
             engine: self.engine,
+            dev,
         })
     }
 }

@@ -4,6 +4,7 @@
 //! what is written here. A new field is optional. A record that an older release would misread without its new fields
 //! has a version that the older release refuses; any other keeps version 1.
 
+mod dev;
 mod gang;
 mod status;
 mod submission;

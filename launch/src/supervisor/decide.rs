@@ -83,6 +83,10 @@ impl Attempt<'_> {
     }
 
     fn while_launched(&self) -> Step {
+        // An agent exits with 0 when `dev` has been away for too long.
+        if self.gang.dev.is_some() && self.current.iter().flatten().any(|rank| rank.state == RankState::Succeeded) {
+            return Step::Store(RunStatus { phase: Phase::Stopping(RunState::Cancelled), ..self.next() });
+        }
         let mut suspects = Vec::new();
         let mut restarting_helpers = Vec::new();
         for (rank, &status) in self.current.iter().enumerate() {
@@ -124,7 +128,7 @@ impl Attempt<'_> {
         let mut next = self.next();
         if let Some(rank) = cause.rank {
             let count = self.status.rank_id(rank).restart + 1;
-            let began = self.view.now + helper_backoff(cause.fault, count).as_millis() as Millis;
+            let began = self.view.now + helper_backoff(self.gang, cause.fault, count).as_millis() as Millis;
             next.helper_restarts.insert(rank, HelperRestart { count, began, is_created: false, cause });
             next.ranks.remove(&rank);
         }

@@ -9,6 +9,8 @@ use crate::rank::{Fault, FaultKind};
 use crate::record::{Cause, RunStatus};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
+/// Under `dev` no restarts are used up, and someone is waiting.
+const WARM_BACKOFF: Duration = Duration::from_millis(200);
 
 pub(super) fn may_restart_gang(gang: &Gang, run: &RunStatus, cause: &Cause) -> bool {
     if !cause.fault.is_worth_a_restart() || gang.is_fatal(cause.fault, cause.exit_code) {
@@ -33,9 +35,10 @@ pub(super) fn may_restart_alone(gang: &Gang, run: &RunStatus, rank: usize, fault
 }
 
 /// The pause before a helper's restart with this number, so that a passing fault does not use up all its restarts.
-pub(super) fn helper_backoff(fault: Fault, count: u32) -> Duration {
+pub(super) fn helper_backoff(gang: &Gang, fault: Fault, count: u32) -> Duration {
     match fault.kind() {
         FaultKind::Disruption => Duration::ZERO,
+        _ if gang.dev.is_some() => WARM_BACKOFF,
         _ => Duration::from_secs(2u64.saturating_pow(count.saturating_sub(1))).min(LONGEST_BACKOFF),
     }
 }

@@ -2,6 +2,7 @@
 
 mod build;
 mod inspect;
+mod program_base;
 mod python;
 mod resolve;
 mod shared_listings;
@@ -19,6 +20,7 @@ use tokio::sync::OnceCell;
 
 pub(crate) use self::build::{BuildBase, Instructions};
 pub(crate) use self::inspect::System;
+pub(crate) use self::program_base::{Architecture, ProgramBase};
 pub(crate) use self::resolve::{Resolve, look_up, platform_of};
 use crate::blobs::{blob_name, blocking_reader};
 use crate::context::Context;

@@ -41,13 +41,22 @@ pub(crate) fn platform_of(context: &Context, wanted: Option<&str>) -> Platform {
     }
 }
 
-/// A tag can move at any time, so the registry is always asked.
+/// A tag can move at any time, so the registry is always asked. `dev` asks once.
 pub(crate) async fn look_up(context: &Context, reference: &Reference) -> Result<Digest, Failure> {
     if let Some(digest) = reference.digest {
         return Ok(digest);
     }
+    let remembered = context.dev.as_ref().map(|dev| &dev.memory.base_digests);
+    if let Some(digest) = remembered.and_then(|digests| digests.lock().get(&reference.to_string()).copied()) {
+        return Ok(digest);
+    }
     let found = context.client.for_pull(&reference.repository).find_manifest(&reference.tag).await.explained()?;
-    found.ok_or_else(|| Failure::new(format!("there is no image {reference}"), "check its name and tag"))
+    let digest =
+        found.ok_or_else(|| Failure::new(format!("there is no image {reference}"), "check its name and tag"))?;
+    if let Some(digests) = remembered {
+        digests.lock().insert(reference.to_string(), digest);
+    }
+    Ok(digest)
 }
 
 impl Resolve {

@@ -11,7 +11,7 @@ use podwright_engine::{
 use podwright_spec::Workspace;
 use serde::{Deserialize, Serialize};
 
-use super::{Built, Destination, FileRead, NIX_STORE, OutputKind, Piece, Target, share};
+use super::{Built, Destination, FileRead, NIX_STORE, OutputKind, Piece, Target, note_files_read, share};
 use crate::context::Context;
 
 const IN_REGISTRY: &str = "found in the registry";
@@ -193,7 +193,9 @@ impl<B: Builder> Build<B> {
 
     fn looks_in_registry(&self, facts: &B::Facts) -> bool {
         let expected = if self.builder.is_pinned(facts) { Cacheability::Shared } else { Cacheability::ThisMachine };
-        self.is_shared(facts, expected) && !self.build.context.request.rebuild
+        self.is_shared(facts, expected)
+            && !self.build.context.request.rebuild
+            && !self.build.context.is_for_warm_ranks()
     }
 
     fn place(&self, parts: Vec<(OutputKind, Tree)>) -> Vec<(OutputKind, Piece)> {
@@ -219,6 +221,9 @@ impl<B: Builder> Build<B> {
     /// A build that cannot be shared is still good, so a failure is only a warning.
     async fn publish(&self, key: StageKey, parts: &[(OutputKind, Piece)], replaces: bool) {
         let WorkspaceBuild { context, workspace, .. } = &self.build;
+        if context.is_for_warm_ranks() {
+            return;
+        }
         if let Err(failure) = share::publish(context, key, parts, replaces).await {
             context.warn(format!("the build of workspace {:?} is not shared: {failure}", workspace.name));
         }
@@ -248,6 +253,7 @@ impl<B: Builder> Stage for Build<B> {
             return Ok(Lookup::MissBecause("--rebuild".to_owned()));
         }
         let Some(record) = record else { return Ok(Lookup::Miss) };
+        note_files_read(&self.build.context, &self.build.workspace, &record.files_read);
         for file in &record.files_read {
             if !self.builder.is_unchanged(&self.build, &facts.of_builder, file) {
                 return Ok(Lookup::MissBecause(format!("{} changed", file.path.display())));
@@ -292,6 +298,7 @@ impl<B: Builder> Stage for Build<B> {
         }
 
         let product = self.builder.build(&self.build, &facts.of_builder).await?;
+        note_files_read(context, workspace, &product.files_read);
         let record = if product.cacheability == Cacheability::Never { None } else { Some(Record::of(&product)) };
         let parts = self.place(product.parts);
         if self.is_shared(&facts.of_builder, product.cacheability) {

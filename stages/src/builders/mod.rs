@@ -20,7 +20,8 @@ use podwright_oci::Platform;
 use podwright_spec::{Builder, Python, Workspace};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::own_program::add_own_program;
+pub(crate) use self::files::snapshot;
+pub(crate) use self::own_program::{ProgramUse, add_own_program, agent_program};
 pub(crate) use self::python::{may_name_projects, warn_about_packages};
 use crate::base::Base;
 use crate::context::Context;
@@ -139,6 +140,13 @@ enum FileKind {
     Outside,
     /// A `.git`, which stands for the commit and its tags.
     GitHistory,
+}
+
+/// Under `dev`, an edit to one of these needs the builder.
+fn note_files_read(context: &Context, workspace: &Workspace, files: &[FileRead]) {
+    let files = files.iter().filter(|file| file.kind != FileKind::GitHistory);
+    let paths = files.map(|file| sources::join_lexically(&workspace.path, &file.path));
+    context.note_input(|inputs| inputs.files.extend(paths));
 }
 
 /// What a workspace is built to run on.

@@ -1,4 +1,4 @@
-//! Podwright's own executable with its loader and libraries, for the supervisor that stays in a cluster.
+//! Podwright's own program as a piece of an image. One that is not static brings its loader and libraries.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
@@ -12,9 +12,27 @@ use podwright_engine::{
 use podwright_oci::Executable;
 
 use super::{Built, Destination, Piece};
+use crate::base::Base;
 use crate::context::Context;
+use crate::programs::find_program;
 
-struct OwnProgram(Arc<Context>);
+const AGENT_FOLDER: &str = "/podwright/agent";
+/// Relative to `AGENT_FOLDER`.
+const AGENT_LOADER: &str = "lib/ld.so";
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum ProgramUse {
+    /// In an image of its own, on the PATH.
+    Alone,
+    /// In a user's image, where it must change no file and no variable.
+    Agent,
+}
+
+struct OwnProgram {
+    context: Arc<Context>,
+    base: Handle<Base>,
+    purpose: ProgramUse,
+}
 
 struct ProgramFile {
     path_in_image: PathBuf,
@@ -22,22 +40,31 @@ struct ProgramFile {
     tree: Tree,
 }
 
-pub(crate) fn add_own_program(graph: &mut Graph, id: String, context: &Arc<Context>) -> Result<Handle<Built>, Failure> {
-    if cfg!(not(target_os = "linux")) {
-        let hint = "set `kubernetes.supervisorImage` to an image with a Linux podwright on its PATH";
-        return Err(Failure::misuse(
-            "--detach needs a Linux supervisor, and this Podwright is not built for Linux",
-            hint,
-        ));
-    }
-    Ok(graph.add(id, [], OwnProgram(Arc::clone(context))))
+pub(crate) fn add_own_program(
+    graph: &mut Graph,
+    id: String,
+    context: &Arc<Context>,
+    base: &Handle<Base>,
+    purpose: ProgramUse,
+) -> Handle<Built> {
+    graph.add(id, [base.index()], OwnProgram { context: Arc::clone(context), base: base.clone(), purpose })
 }
 
-/// The program, its loader and its libraries: each one's path in the image, and on this machine.
-fn needed_files(program: &Path) -> Result<BTreeMap<PathBuf, PathBuf>, Failure> {
+/// The words that start the agent's program in an image.
+pub(crate) fn agent_program(agent: &Built) -> Vec<String> {
+    let program = format!("{AGENT_FOLDER}/bin/podwright");
+    if agent.pieces.iter().all(|piece| piece.tree.find(Path::new(AGENT_LOADER)).is_none()) {
+        return vec![program];
+    }
+    vec![format!("{AGENT_FOLDER}/{AGENT_LOADER}"), "--library-path".to_owned(), format!("{AGENT_FOLDER}/lib"), program]
+}
+
+/// The program, its loader and its libraries: each one's path in the piece, and on this machine.
+fn needed_files(program: &Path, purpose: ProgramUse) -> Result<BTreeMap<PathBuf, PathBuf>, Failure> {
+    let top = Path::new(if purpose == ProgramUse::Alone { "podwright" } else { "" });
     let library_folders = loaded_library_folders();
     let mut files = BTreeMap::new();
-    let mut unread = vec![(PathBuf::from("podwright/bin/podwright"), program.to_owned())];
+    let mut unread = vec![(top.join("bin/podwright"), program.to_owned())];
     while let Some((path_in_image, path)) = unread.pop() {
         let path = path.canonicalize().at("read", &path)?;
         if files.insert(path_in_image, path.clone()).is_some() {
@@ -45,14 +72,15 @@ fn needed_files(program: &Path) -> Result<BTreeMap<PathBuf, PathBuf>, Failure> {
         }
         let executable = Executable::read(File::open(&path).at("read", &path)?).unwrap_or_default();
         if let Some(loader) = executable.loader {
-            unread.push((loader.trim_start_matches('/').into(), loader.into()));
+            let place = if purpose == ProgramUse::Alone { loader.trim_start_matches('/') } else { AGENT_LOADER };
+            unread.push((place.into(), loader.clone().into()));
         }
         for name in executable.libraries {
             let Some(found) = library_folders.iter().map(|folder| folder.join(&name)).find(|path| path.exists()) else {
                 let message = format!("cannot find Podwright's library {name}");
-                return Err(Failure::new(message, "set `kubernetes.supervisorImage`"));
+                return Err(Failure::new(message, "put the static programs of this release beside `podwright`"));
             };
-            unread.push((Path::new("podwright/lib").join(name), found));
+            unread.push((top.join("lib").join(name), found));
         }
     }
     Ok(files)
@@ -80,13 +108,17 @@ fn copy_to_store(store: &Store, files: &[ProgramFile]) -> Result<Tree, Failure> 
     store.put_tree(folder)
 }
 
-fn built(tree: Tree) -> Built {
-    let to = Destination { workspace: "(supervisor)".to_owned(), dest: "/".to_owned(), below: "", owner: (0, 0) };
-    let piece = Piece { tree: Arc::new(tree), to, are_packages: true, has_built_programs: false };
-    Built {
-        search_paths: vec![("PATH", "/podwright/bin".to_owned()), ("LD_LIBRARY_PATH", "/podwright/lib".to_owned())],
-        ..Built::of_files(vec![piece])
+fn built(tree: Tree, purpose: ProgramUse) -> Built {
+    let (workspace, dest) =
+        if purpose == ProgramUse::Alone { ("(supervisor)", "/") } else { ("(agent)", AGENT_FOLDER) };
+    let to = Destination { workspace: workspace.to_owned(), dest: dest.to_owned(), below: "", owner: (0, 0) };
+    let mut built =
+        Built::of_files(vec![Piece { tree: Arc::new(tree), to, are_packages: true, has_built_programs: false }]);
+    if purpose == ProgramUse::Alone {
+        built.search_paths =
+            vec![("PATH", "/podwright/bin".to_owned()), ("LD_LIBRARY_PATH", "/podwright/lib".to_owned())];
     }
+    built
 }
 
 impl Stage for OwnProgram {
@@ -97,10 +129,11 @@ impl Stage for OwnProgram {
     const REVISION: u32 = 1;
 
     async fn observe(&self, key: &mut Key) -> Result<Self::Facts, Failure> {
-        let context = Arc::clone(&self.0);
+        let (context, purpose) = (Arc::clone(&self.context), self.purpose);
+        let program = find_program(&context.request, &self.base.get()?.image.platform().architecture)?;
         let files = blocking(move || {
             let mut files = Vec::new();
-            for (path_in_image, path) in needed_files(&context.request.program)? {
+            for (path_in_image, path) in needed_files(&program, purpose)? {
                 files.push(ProgramFile { path_in_image, tree: Tree::scan(&context.store, &Selection::file(&path))? });
             }
             Ok(files)
@@ -113,15 +146,15 @@ impl Stage for OwnProgram {
     }
 
     async fn lookup(&self, _: StageKey, _: &mut Self::Facts, record: Option<Digest>) -> Result<Lookup<Built>, Failure> {
-        let store = self.0.store.clone();
+        let store = self.context.store.clone();
         let tree = blocking(move || Ok(record.and_then(|digest| store.get_tree(digest)))).await?;
-        Ok(tree.map_or(Lookup::Miss, |tree| Lookup::Hit(built(tree))))
+        Ok(tree.map_or(Lookup::Miss, |tree| Lookup::Hit(built(tree, self.purpose))))
     }
 
     async fn run(&self, _: StageKey, files: Self::Facts) -> Result<Produced<Built, Digest>, Failure> {
-        let store = self.0.store.clone();
+        let store = self.context.store.clone();
         let tree = blocking(move || copy_to_store(&store, &files)).await?;
         let digest = tree.digest();
-        Ok(Produced::new(built(tree), Some(digest)))
+        Ok(Produced::new(built(tree, self.purpose), Some(digest)))
     }
 }

@@ -37,13 +37,18 @@ impl Sources {
     /// The workspace's files without the paths in `leave_out`, and its `inputs`.
     pub(super) fn of_workspace(build: &WorkspaceBuild, leave_out: &[&str]) -> Result<Self, Failure> {
         let mut sources = Self::of_inputs(build)?;
-        sources.add_tree(&Arc::new(files::snapshot(&build.context, &build.workspace, leave_out)?));
+        sources.add_input(build, files::snapshot(&build.context, &build.workspace, leave_out)?);
         Ok(sources)
     }
 
     fn add_selection(&mut self, build: &WorkspaceBuild, selection: &Selection) -> Result<(), Failure> {
-        self.add_tree(&Arc::new(Tree::scan(&build.context.store, selection)?));
+        self.add_input(build, Arc::new(Tree::scan(&build.context.store, selection)?));
         Ok(())
+    }
+
+    fn add_input(&mut self, build: &WorkspaceBuild, tree: Arc<Tree>) {
+        self.add_tree(&tree);
+        build.context.note_input(|inputs| inputs.built_from.push(tree));
     }
 
     pub(super) fn add_folder(

@@ -119,6 +119,10 @@ fn user_of(image: &Image) -> String {
     config["config"]["User"].as_str().unwrap_or_default().to_owned()
 }
 
+pub(crate) fn runs_as_root(image: &Image) -> bool {
+    is_root(&user_of(image))
+}
+
 /// The user that a role's `pod` settings put in place of the image's. A later fragment overrides an earlier one.
 fn run_as_user(pod_fragments: &[Value]) -> Option<u64> {
     pod_fragments.iter().rev().find_map(|pod| pod["spec"]["securityContext"]["runAsUser"].as_u64())

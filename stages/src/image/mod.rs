@@ -17,9 +17,10 @@ mod secrets;
 mod upload;
 
 pub(crate) use export::Exporter;
+pub(crate) use file_warnings::runs_as_root;
 pub(crate) use pack::{Recipe, pack_scan};
 pub(crate) use packer::Packer;
-pub(crate) use patch::{HISTORY_MARK, Patch, Patched};
+pub(crate) use patch::{HISTORY_MARK, Patch, Patched, Placed, place};
 pub(crate) use placement::{Placement, refuse_conflicts};
 pub(crate) use progress::with_progress;
 pub(crate) use push::Push;

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Handle, Key, Lookup, Produced, Stage, StageKey, blocking};
-use podwright_oci::{Additions, BlobStream, Descriptor, Image, MOST_LAYERS, Repository, file_stream};
+use podwright_oci::{Additions, BlobStream, Contents, Descriptor, Image, MOST_LAYERS, Repository, file_stream};
 use serde::{Deserialize, Serialize};
 use tokio::sync::OnceCell;
 
@@ -48,23 +48,48 @@ pub(crate) struct Patched {
     recipes: OnceCell<Vec<Recipe>>,
 }
 
+pub(crate) struct Placed {
+    /// One for each piece.
+    pub placements: Vec<Arc<Placement>>,
+    /// Present if a piece lands among the base's own files.
+    pub base_contents: Option<Arc<Contents>>,
+}
+
+/// Where the pieces would land, with the checks of a patch, and without packing anything.
+pub(crate) async fn place(context: &Context, base: &Arc<Base>, builds: &[Arc<Built>]) -> Result<Placed, Failure> {
+    let inputs = PatchInputs { base: Arc::clone(base), builds: builds.to_vec() };
+    let placed = inputs.placements(context).await?;
+    for warning in inputs.check(context, &placed.placements).await?.warnings {
+        context.warn(warning);
+    }
+    Ok(placed)
+}
+
 impl PatchInputs {
     fn pieces(&self) -> impl Iterator<Item = &Piece> {
         self.builds.iter().flat_map(|built| &built.pieces)
     }
 
-    async fn placements(&self, context: &Context) -> Result<Vec<Arc<Placement>>, Failure> {
+    async fn placements(&self, context: &Context) -> Result<Placed, Failure> {
         let config = String::from_utf8_lossy(self.base.image.config());
         let mut placements = Vec::new();
+        let mut base_contents = None;
         for piece in self.pieces() {
             if is_new_folder(&piece.to.dest, &config) {
                 placements.push(Placement::plain(&piece.to));
             } else {
-                placements.push(Placement::on_base(piece, &*self.base.contents(context).await?)?);
+                placements.push(Placement::on_base(piece, base_contents.insert(self.base.contents(context).await?))?);
             }
         }
         Placement::keep_outer_owners(&mut placements);
-        Ok(placements.into_iter().map(Arc::new).collect())
+        Ok(Placed { placements: placements.into_iter().map(Arc::new).collect(), base_contents })
+    }
+
+    /// Refuses pieces that cannot be in one image, or cannot run on the base.
+    async fn check(&self, context: &Context, placements: &[Arc<Placement>]) -> Result<checks::Findings, Failure> {
+        let placed: Vec<(&Piece, &Placement)> = self.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
+        refuse_conflicts(&placed)?;
+        checks::check(context, &self.base, &placed).await
     }
 
     /// The finest split into layers that stays within the runtimes' limit.
@@ -99,11 +124,13 @@ impl PatchInputs {
 }
 
 /// Whether `dest` is taken to be absent from a base with this configuration, which saves reading the base's layers.
-/// Only Podwright makes /ws and only Nix makes /nix, so a base that has them shows signs of it.
+/// Only Podwright makes /ws and /podwright, and only Nix makes /nix, so a base that has them shows signs of it.
 fn is_new_folder(dest: &str, config: &str) -> bool {
     let was_patched = config.contains(&format!("\"{HISTORY_MARK}"));
     !was_patched
-        && ["/ws", "/nix"].into_iter().any(|top| dest.starts_with(&format!("{top}/")) && !mentions(config, top))
+        && ["/ws", "/podwright", "/nix"]
+            .into_iter()
+            .any(|top| dest.starts_with(&format!("{top}/")) && !mentions(config, top))
 }
 
 /// Whether a configuration names the top-level folder: in its history, variables, volumes or working directory.
@@ -131,8 +158,9 @@ impl Patched {
 
     async fn recipe(&self, position: usize) -> Result<Option<&Recipe>, Failure> {
         let Some(own) = position.checked_sub(self.base().image.layers().len()) else { return Ok(None) };
-        let recipes =
-            self.recipes.get_or_try_init(async || self.inputs.recipes(&self.inputs.placements(&self.context).await?));
+        let recipes = self
+            .recipes
+            .get_or_try_init(async || self.inputs.recipes(&self.inputs.placements(&self.context).await?.placements));
         Ok(recipes.await?.get(own))
     }
 
@@ -221,11 +249,8 @@ impl Stage for Patch {
     }
 
     async fn run(&self, _: StageKey, inputs: PatchInputs) -> Result<Produced<Patched, PatchRecord>, Failure> {
-        let placements = inputs.placements(&self.context).await?;
-        let placed: Vec<(&Piece, &Placement)> = inputs.pieces().zip(placements.iter().map(Arc::as_ref)).collect();
-        refuse_conflicts(&placed)?;
-        let checks::Findings { mut warnings, is_complete } =
-            checks::check(&self.context, &inputs.base, &placed).await?;
+        let placements = inputs.placements(&self.context).await?.placements;
+        let checks::Findings { mut warnings, is_complete } = inputs.check(&self.context, &placements).await?;
         inputs.base.share_contents(&self.context).await;
         let recipes = inputs.recipes(&placements)?;
         let packed = Recipe::pack(&self.context, &recipes).await?;

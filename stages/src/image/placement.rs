@@ -20,7 +20,7 @@ pub(crate) struct Placement {
     dest: PathBuf,
     /// Where the piece's tree lands: `dest`, or a folder in it.
     root: PathBuf,
-    pub(super) owner: (u32, u32),
+    pub owner: (u32, u32),
     /// Folders that the base or another piece has already.
     existing: BTreeMap<PathBuf, Attributes>,
     /// The piece's folders that are links in the base, and where those lead.
@@ -93,12 +93,16 @@ impl Placement {
         &self.root
     }
 
+    pub(crate) fn dest(&self) -> &Path {
+        &self.dest
+    }
+
     pub(super) fn is_redirected(&self) -> bool {
         !self.redirects.is_empty()
     }
 
     /// `path` is relative to the piece's tree.
-    pub(super) fn path_in_image(&self, path: &Path) -> PathBuf {
+    pub(crate) fn path_in_image(&self, path: &Path) -> PathBuf {
         if self.is_redirected() {
             for folder in path.ancestors() {
                 if let (Some(target), Ok(rest)) = (self.redirects.get(folder), path.strip_prefix(folder)) {
@@ -109,7 +113,7 @@ impl Placement {
         self.root.join(path)
     }
 
-    pub(super) fn folder_attributes(&self, path_in_image: &Path) -> Attributes {
+    pub(crate) fn folder_attributes(&self, path_in_image: &Path) -> Attributes {
         let owner = if path_in_image.starts_with(&self.dest) { self.owner } else { ROOT_USER };
         self.existing.get(path_in_image).copied().unwrap_or(Attributes { mode: 0o755, owner })
     }

@@ -37,6 +37,9 @@ fn remedy(gang: &Gang, cause: &Cause) -> Option<String> {
     if cause.fault == Fault::InvalidValues {
         return Some("write `name=value` lines there, and keep anything larger in $PODWRIGHT_OUTPUT".to_owned());
     }
+    if gang.dev.is_some() {
+        return None;
+    }
     if gang.is_fatal(cause.fault, cause.exit_code) {
         return Some("`fatalExitCodes` has this code, so the gang does not restart".to_owned());
     }

@@ -9,6 +9,7 @@ use podwright_spec::{Backend as BackendKind, Job};
 use super::key;
 use super::local_files::LocalFiles;
 use super::params::shown_params;
+use crate::base::Base;
 use crate::builders::Built;
 use crate::context::Context;
 use crate::image::{Patched, content_tag};
@@ -47,6 +48,8 @@ impl RankImage {
 /// The stages that make what the ranks of one shape run.
 pub(crate) enum ShapeBuild {
     Image(RankImage),
+    /// For ranks that run already, and get no new image.
+    OnlyBase(Handle<Base>),
     Files {
         builds: Vec<Handle<Built>>,
         /// Made for `--oci-layout`, and not run.
@@ -58,6 +61,7 @@ impl ShapeBuild {
     pub(crate) fn image(&self) -> Option<&RankImage> {
         match self {
             Self::Image(image) => Some(image),
+            Self::OnlyBase(_) => None,
             Self::Files { exported_image, .. } => exported_image.as_ref(),
         }
     }
@@ -87,7 +91,7 @@ impl JobBuilds {
     }
 
     /// The caller adds what depends on the command and the machine: dependents, the engine and the supervisor's image.
-    pub(super) fn plan(&self, context: &Context, backend: BackendKind) -> Result<JobPlan, Failure> {
+    pub(crate) fn plan(&self, context: &Context, backend: BackendKind) -> Result<JobPlan, Failure> {
         let workflow = &context.request.workflow;
         let mut gang = Gang {
             backend,
@@ -98,6 +102,7 @@ impl JobBuilds {
             service_account: None,
             image_pull_secrets: Vec::new(),
             engine: None,
+            dev: None,
         };
         if capabilities(backend).is_cluster {
             gang.storage = workflow.storage.clone();
@@ -113,6 +118,12 @@ impl JobBuilds {
                     image_command = patched.image.command();
                     sources.push(sources_digest(&patched.base().image.digest().to_string(), patched.builds()));
                     Payload::Image { name: image.name(context)?, architecture: image.architecture()? }
+                }
+                ShapeBuild::OnlyBase(base) => {
+                    let image = &base.get()?.image;
+                    image_command = image.command();
+                    sources.push(sources_digest(&image.digest().to_string(), &[]));
+                    Payload::Image { name: image.digest().to_string(), architecture: image.platform().architecture }
                 }
                 ShapeBuild::Files { builds, .. } => {
                     let builds = outputs(builds)?;

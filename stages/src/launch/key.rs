@@ -77,7 +77,9 @@ fn labelled_parts(gang: &Gang, code_of_shape: impl Fn(usize) -> Vec<Part>) -> Ve
 }
 
 fn gang_parts(gang: &Gang) -> Vec<Part> {
-    let Gang { backend, policy: _, ranks, shapes: _, storage, service_account, image_pull_secrets, engine: _ } = gang;
+    // A run of `dev` has a key of another kind.
+    let Gang { backend, policy: _, ranks, shapes: _, storage, service_account, image_pull_secrets, engine: _, dev: _ } =
+        gang;
     vec![
         part("backend", json!(backend.to_string())),
         // Docker and Podman give the same run.

@@ -72,7 +72,7 @@ impl Plan {
                     self.staged.images.get(name.clone(), load_image(context, &engine, &patched, &name)).await?;
                 }
                 // Its push stage has put it in the registry.
-                ShapeBuild::Image(_) => {}
+                ShapeBuild::Image(_) | ShapeBuild::OnlyBase(_) => {}
             }
         }
         Ok(())

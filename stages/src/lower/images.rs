@@ -8,7 +8,8 @@ use podwright_oci::{BaseName, Platform};
 use podwright_spec::{Base, Builder, Image};
 
 use super::bases::BaseStages;
-use crate::builders::{self, Built, Target};
+use crate::base::{Architecture, ProgramBase};
+use crate::builders::{self, Built, ProgramUse, Target};
 use crate::context::Context;
 use crate::image::{Patch, Patched, Push};
 use crate::launch::RankImage;
@@ -26,34 +27,60 @@ pub(super) struct ImageStages<'a> {
     /// By the first build's id. The ids of those for other bases begin with it.
     builds: HashMap<String, Vec<BuildFor>>,
     images: HashMap<Image, RankImage>,
-    has_noted_unused_steps: bool,
+    /// The base of the first ranks' image.
+    first_base: Option<Handle<crate::base::Base>>,
 }
 
 impl<'a> ImageStages<'a> {
     pub(super) fn new(context: &'a Arc<Context>) -> Result<Self, Failure> {
         let bases = BaseStages::new(context)?;
-        Ok(Self { context, bases, builds: HashMap::new(), images: HashMap::new(), has_noted_unused_steps: false })
+        Ok(Self { context, bases, builds: HashMap::new(), images: HashMap::new(), first_base: None })
     }
 
     /// The builds of a rank that runs on this machine, with no image.
     pub(super) fn local_files(&mut self, graph: &mut Graph, image: &Image) -> Vec<Handle<Built>> {
-        if !matches!(image.base, Base::Named(_)) && !self.has_noted_unused_steps {
-            self.has_noted_unused_steps = true;
+        if !matches!(image.base, Base::Named(_)) {
             let note = "local run: the steps of `apt`, `run` and Dockerfiles are not applied; --backend container applies them";
-            self.context.request.reporter.note(note.to_owned());
+            self.context.note(note);
         }
         self.workspaces(graph, &image.workspaces, &Target::ThisMachine)
     }
 
-    /// An image of Podwright's own executable.
+    /// An image of Podwright's own program, for the nodes that run the first ranks' image.
     pub(super) fn own_program(&mut self, graph: &mut Graph) -> Result<RankImage, Failure> {
-        let base = self.bases.add(
-            graph,
-            &Base::Named("scratch".to_owned()),
-            Some(&Platform::of_this_machine().to_string()),
-        )?;
-        let program = builders::add_own_program(graph, "build:(supervisor)".to_owned(), self.context)?;
+        let like = self
+            .first_base
+            .clone()
+            .map_or(Architecture::Named(Platform::of_this_machine().architecture), Architecture::Of);
+        self.own_program_for(graph, like)
+    }
+
+    pub(super) fn own_program_for(&mut self, graph: &mut Graph, wanted: Architecture) -> Result<RankImage, Failure> {
+        let after = wanted.stage();
+        let base = ProgramBase { context: Arc::clone(self.context), wanted };
+        let base = graph.add("resolve:(supervisor)".to_owned(), after, base);
+        let id = "build:(supervisor)".to_owned();
+        let program = builders::add_own_program(graph, id, self.context, &base, ProgramUse::Alone);
         self.patch_and_push(graph, "(supervisor)", base, vec![program], false)
+    }
+
+    /// Podwright's own program, as `dev` adds it to images on this base.
+    pub(super) fn agent(&mut self, graph: &mut Graph, base: &Handle<crate::base::Base>) -> Handle<Built> {
+        let context = self.context;
+        self.build(graph, "build:(agent)".to_owned(), Some(base.index()), |graph, id| {
+            builders::add_own_program(graph, id, context, base, ProgramUse::Agent)
+        })
+    }
+
+    pub(super) fn base_and_builds(
+        &mut self,
+        graph: &mut Graph,
+        image: &Image,
+    ) -> Result<(Handle<crate::base::Base>, Vec<Handle<Built>>), Failure> {
+        let base = self.bases.add(graph, &image.base, image.platform.as_deref())?;
+        self.first_base.get_or_insert_with(|| base.clone());
+        let builds = self.workspaces(graph, &image.workspaces, &Target::Image(base.clone()));
+        Ok((base, builds))
     }
 
     /// What keeps the stages' outputs alive.
@@ -118,8 +145,10 @@ impl<'a> ImageStages<'a> {
         if let Some(known) = self.images.get(image) {
             return Ok(known.clone());
         }
-        let base = self.bases.add(graph, &image.base, image.platform.as_deref())?;
-        let builds = self.workspaces(graph, &image.workspaces, &Target::Image(base.clone()));
+        let (base, mut builds) = self.base_and_builds(graph, image)?;
+        if self.context.dev.is_some() {
+            builds.push(self.agent(graph, &base));
+        }
         // An image with nothing added is pulled from where it is.
         let is_in_a_registry =
             matches!(&image.base, Base::Named(name) if matches!(name.parse(), Ok(BaseName::Registry(_))));

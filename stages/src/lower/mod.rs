@@ -1,6 +1,7 @@
 //! One pass over a workflow: turns it into a graph of stages, runs that, and gathers the results.
 
 mod bases;
+mod dev;
 mod images;
 mod launches;
 mod own_image;
@@ -8,10 +9,11 @@ mod own_image;
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use podwright_engine::{Execution, Failure, Graph};
+use podwright_engine::{Execution, Failure, Graph, Report};
 use podwright_launch::Delivery;
 use podwright_spec::Job;
 
+pub(crate) use self::dev::{BuiltShape, build_job};
 use self::images::ImageStages;
 use self::launches::{LaunchStages, merge_plan_reports};
 pub use self::own_image::push_own_program;
@@ -45,14 +47,8 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
             .note("local run: ranks are processes on this machine, and base images are not used".to_owned());
     }
 
-    let execution = Execution {
-        store: context.store.clone(),
-        scope: context.scope(),
-        parallelism: STAGES_AT_ONCE,
-        progress: Arc::clone(&request.reporter) as _,
-        cancel: request.cancel.clone(),
-    };
-    let mut outcome = Outcome { stages: merge_plan_reports(execution.run(graph).await?), ..Outcome::default() };
+    let mut outcome =
+        Outcome { stages: merge_plan_reports(execution(&context).run(graph).await?), ..Outcome::default() };
     let has_succeeded = outcome.stages.iter().all(|stage| stage.failure.is_none()) && !request.cancel.is_cancelled();
     if matches!(request.goal, Goal::Render) && has_succeeded {
         outcome.manifests = launch::render(&context, &jobs)?;
@@ -70,6 +66,23 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     let results = (jobs, images.into_results());
     tokio::spawn(async move { drop(results) });
     Ok(outcome)
+}
+
+fn execution(context: &Context) -> Execution {
+    Execution {
+        store: context.store.clone(),
+        scope: context.scope(),
+        parallelism: STAGES_AT_ONCE,
+        progress: Arc::clone(&context.request.reporter) as _,
+        cancel: context.request.cancel.clone(),
+    }
+}
+
+/// Stages that fail in the same words are reported once.
+pub(crate) fn failures_of(stages: &[Report]) -> Vec<Failure> {
+    let mut messages = HashSet::new();
+    let failures = stages.iter().filter_map(|stage| stage.failure.as_ref());
+    failures.filter(|failure| messages.insert(&failure.message)).cloned().collect()
 }
 
 fn add_builds(

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use podwright_engine::{Execution, Failure, Graph};
+use podwright_engine::{Failure, Graph};
 use podwright_launch::{ContainerEngine, Run, SupervisorImage};
 
-use super::STAGES_AT_ONCE;
+use super::execution;
 use super::images::ImageStages;
+use crate::base::Architecture;
 use crate::context::Context;
 use crate::image::content_tag;
 use crate::launch::{load_image, repository_of};
@@ -24,15 +25,9 @@ pub async fn push_own_program(mut request: Request, run: &Run) -> Result<Supervi
     }
     let context = Arc::new(Context::new(&Session::open(&request)?, request));
     let mut graph = Graph::default();
-    let image = ImageStages::new(&context)?.own_program(&mut graph)?;
-    let execution = Execution {
-        store: context.store.clone(),
-        scope: context.scope(),
-        parallelism: STAGES_AT_ONCE,
-        progress: Arc::clone(&context.request.reporter) as _,
-        cancel: context.request.cancel.clone(),
-    };
-    if let Some(failure) = execution.run(graph).await?.into_iter().find_map(|stage| stage.failure) {
+    let architecture = run.gang().shape(0).payload.architecture().unwrap_or_default().to_owned();
+    let image = ImageStages::new(&context)?.own_program_for(&mut graph, Architecture::Named(architecture))?;
+    if let Some(failure) = execution(&context).run(graph).await?.into_iter().find_map(|stage| stage.failure) {
         return Err(failure);
     }
     let patched = image.patched.get()?;

@@ -6,6 +6,7 @@ use serde_json::Value;
 use super::engine::ContainerEngine;
 use super::network::Network;
 use crate::backends::machine::{Allocation, RankFolder, SHARED_FOLDER, StateFolder, Task};
+use crate::dev::commands::{FOLDER_MOUNT, FOLDER_VARIABLE};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::rank::RankId;
 use crate::record::Run;
@@ -58,7 +59,16 @@ impl Attempt<'_> {
             command.push(format!("--env={name}"));
         }
         let mut arguments = process.command.unwrap_or_default();
-        if !shape.settings.keeps_entrypoint && !arguments.is_empty() {
+        let mut keeps_entrypoint = shape.settings.keeps_entrypoint;
+        if let Some(dev) = &run.gang().dev {
+            command.extend([
+                format!("--tmpfs={FOLDER_MOUNT}:mode=1777"),
+                format!("--env={FOLDER_VARIABLE}={FOLDER_MOUNT}"),
+            ]);
+            arguments = dev.agent_command(run.gang().ranks[rank].shape, "/", &[]);
+            keeps_entrypoint = false;
+        }
+        if !keeps_entrypoint && !arguments.is_empty() {
             command.push(format!("--entrypoint={}", arguments.remove(0)));
         }
         command.push(shape.payload.image().unwrap_or_default().to_owned());

@@ -143,7 +143,7 @@ impl Manifests for AttemptObjects {
     }
 }
 
-fn addresses(run: &Run, attempt: u32) -> Addresses {
+pub(super) fn addresses(run: &Run, attempt: u32) -> Addresses {
     let ranks = 0..run.gang().ranks.len();
     let headless = run.object_name(attempt, HEADLESS);
     Addresses {

@@ -25,6 +25,7 @@ mod server_messages;
 mod storage_pod;
 mod submissions;
 mod values;
+mod warm_pod;
 mod watch;
 
 use std::sync::Arc;
@@ -47,7 +48,7 @@ use crate::backend::{Backend, BackendSettings, Capabilities, Delivery, Manifests
 use crate::caller_variables::CallerVariables;
 use crate::error::{Error, ErrorKind};
 use crate::exec::{ExecRequest, ExecSession};
-use crate::framework::STORAGE_MOUNT;
+use crate::framework::{Addresses, Process, Processes, STORAGE_MOUNT};
 use crate::observer::LineBuffer;
 use crate::rank::RankId;
 use crate::record::{Run, RunRecord, RunStatus};
@@ -112,6 +113,7 @@ impl Backend for KubernetesBackend {
 
     async fn check(&self, run: &Run) -> Result<Vec<String>, Error> {
         let run = Arc::new(run.clone());
+        warm_pod::check(run.gang())?;
         // These fail if the run is too large for its objects.
         AttemptObjects::new(&run, 1)?;
         record::object(&RunRecord { run: Arc::clone(&run), status: RunStatus::new(run.created) })?;
@@ -176,6 +178,11 @@ impl Backend for KubernetesBackend {
 
     fn submissions(&self) -> &dyn SubmissionStore {
         &self.submissions
+    }
+
+    fn processes(&self, run: &Run, attempt: u32, leader_address: &str) -> Result<Vec<Process>, Error> {
+        let addresses = Addresses { leader_for_itself: leader_address.to_owned(), ..attempt::addresses(run, attempt) };
+        Ok(Processes::new(run, &addresses).of_all_ranks())
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {

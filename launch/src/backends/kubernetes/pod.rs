@@ -1,10 +1,10 @@
-//! A rank's Pod. Every setting is literal, and nothing of Podwright's runs in it.
+//! A rank's Pod. Every setting is literal, and nothing of Podwright's runs in it, except under `dev`.
 
 use podwright_spec::{DEFAULT_ANNOTATIONS, Framework, merge_fragment};
 use serde_json::{Map, Value, json};
 
 use super::objects::{self, HEADLESS, KEYS, MAIN_CONTAINER, OWN_ADDRESS, RESTART_LABEL, SHARED};
-use super::{gang_scheduler, passed_variables, placement, values};
+use super::{gang_scheduler, passed_variables, placement, values, warm_pod};
 use crate::framework::{Process, SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::plan::Shape;
 use crate::rank::RankId;
@@ -70,6 +70,9 @@ pub(super) fn pod(run: &Run, id: RankId, process: Process) -> Value {
     values::add_values_file(&mut pod, number);
     if let Some(spec) = pod["spec"].as_object_mut() {
         add_defaults(spec);
+    }
+    if let Some(dev) = &gang.dev {
+        warm_pod::make_warm(&mut pod, dev, rank.shape, escape);
     }
     pod
 }

@@ -14,6 +14,7 @@ use super::machine::{
     Allocation, RankFiles, RankFolder, RankPackages, Runtime, SHARED_FOLDER, StateFolder, Task, ports,
 };
 use crate::backend::{Capabilities, Delivery};
+use crate::dev::commands::FOLDER_VARIABLE;
 use crate::error::Error;
 use crate::exec::ExecRequest;
 use crate::framework::{Addresses, Peer, Processes};
@@ -133,6 +134,10 @@ fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Pro
         working_dir: shape.settings.working_dir.as_ref().map_or_else(|| root.clone(), |path| below(&root, path)),
         ..Task::default()
     };
+    if let Some(dev) = &run.gang().dev {
+        task.command = dev.agent_command(run.gang().ranks[rank].shape, &root.display().to_string(), &[]);
+        task.env.insert(FOLDER_VARIABLE.to_owned(), root.with_file_name("agent").display().to_string());
+    }
     if let Some(files) = shape.payload.files() {
         for (name, folders) in &files.search_paths {
             task.search_paths.insert(name.clone(), folders.iter().map(|path| below(&root, path)).collect());

@@ -14,11 +14,11 @@ use podwright_spec::DEFAULT_STOP_GRACE_SECONDS;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process_group};
 
 use super::log_times::TimesWriter;
-use super::processes::{kill_own_children, terminate};
 use super::rank_folder::{Exit, RankFolder, Task, poll_interval};
 use super::spawner::{ProcessSpawner, SupervisorLock};
 use super::state::StateFolder;
 use crate::error::Error;
+use crate::processes::{kill_own_children, terminate};
 use crate::rank::Fault;
 use crate::record::now;
 use crate::stored::StoredFault;

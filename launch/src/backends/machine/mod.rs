@@ -9,7 +9,6 @@ mod keeper;
 mod log_reader;
 mod log_times;
 pub(super) mod ports;
-mod processes;
 mod rank_files;
 mod rank_folder;
 mod runtime;
@@ -47,6 +46,7 @@ pub use self::sweep::{SweepOptions, Swept};
 use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession, not_running};
+use crate::framework::{Process, Processes};
 use crate::observer::LineBuffer;
 use crate::rank::{RankId, RankState};
 use crate::record::{Run, RunRecord};
@@ -178,6 +178,13 @@ impl Backend for MachineBackend {
 
     fn submissions(&self) -> &dyn SubmissionStore {
         self
+    }
+
+    fn processes(&self, run: &Run, attempt: u32, _leader_address: &str) -> Result<Vec<Process>, Error> {
+        let lost = || Error::new(format!("the folder of run {} is damaged", run.name), "launch the job again");
+        let allocation = Allocation::load(&self.state, run, attempt).ok_or_else(lost)?;
+        let addresses = (self.runtime_of)(run).addresses(&self.state, run, &allocation);
+        Ok(Processes::new(run, &addresses).of_all_ranks())
     }
 
     async fn open(&self, record: RunRecord) -> Result<Box<dyn RunHandle>, Error> {

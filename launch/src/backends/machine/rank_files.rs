@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::folders::copy_contents;
+
 #[derive(Serialize, Deserialize)]
 pub(crate) struct RankFiles {
     pub stored: PathBuf,
@@ -41,23 +43,6 @@ impl RankFiles {
         }
         Ok(())
     }
-}
-
-fn copy_contents(from: &Path, to: &Path) -> io::Result<()> {
-    for entry in fs::read_dir(from)? {
-        let entry = entry?;
-        let kind = entry.file_type()?;
-        let target = to.join(entry.file_name());
-        if kind.is_dir() {
-            fs::create_dir(&target)?;
-            copy_contents(&entry.path(), &target)?;
-        } else if kind.is_symlink() {
-            symlink(fs::read_link(entry.path())?, target)?;
-        } else {
-            fs::copy(entry.path(), target)?;
-        }
-    }
-    Ok(())
 }
 
 /// One link for each entry, so that the rank can still add or replace a package for itself.

@@ -12,9 +12,9 @@ use std::time::{Duration, SystemTime};
 use serde::{Deserialize, Serialize};
 
 use super::disk::write_atomically;
-use super::processes::kill_with_variable;
 use super::rank_files::RankFiles;
 use crate::error::Error;
+use crate::processes::kill_with_variable;
 use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::now;
 use crate::stored::{StoredFault, parse, to_json};

@@ -32,6 +32,7 @@ impl BuildContext {
         if !listing.files.is_empty() {
             tree = Some(Arc::new(Tree::scan(&context.store, &Selection::only(&settings.context, listing.files))?));
         }
+        context.note_input(|inputs| inputs.built_from.extend(tree.clone()));
         Ok(Self { tree, folders: listing.folders })
     }
 

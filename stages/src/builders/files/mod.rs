@@ -24,8 +24,10 @@ pub(super) struct Files {
 }
 
 /// The files of any workspace. `leave_out` is relative to it. This blocks.
-pub(super) fn snapshot(context: &Context, workspace: &Workspace, leave_out: &[&str]) -> Result<Tree, Failure> {
-    WorkspaceFiles::new(context, workspace, leave_out).scan()?.finish()
+pub(crate) fn snapshot(context: &Context, workspace: &Workspace, leave_out: &[&str]) -> Result<Arc<Tree>, Failure> {
+    let tree = Arc::new(WorkspaceFiles::new(context, workspace, leave_out).scan()?.finish()?);
+    context.note_input(|inputs| inputs.shipped.push(Arc::clone(&tree)));
+    Ok(tree)
 }
 
 impl Files {
@@ -96,6 +98,7 @@ impl Stage for Files {
             Some(tree) => Arc::clone(tree),
             None => self.scan().await?,
         };
+        self.context.note_input(|inputs| inputs.shipped.push(Arc::clone(&tree)));
         key.add_tree(Path::new(""), &tree);
         Ok(tree)
     }

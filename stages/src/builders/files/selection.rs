@@ -84,6 +84,8 @@ impl<'a> WorkspaceFiles<'a> {
             let mut files = git.files().map_err(|failure| needs_git(workspace, failure))?;
             self.rules.listed = Some(Arc::new(std::mem::take(&mut files.paths)));
             let scan = Scan::new(&context.store, &self.selection())?;
+            // Git lists no empty folder, but a file that is saved in one will ship.
+            context.note_input(|inputs| inputs.folders.extend(git.untracked_folders()));
             warnings.extend(Absent::among(&files, scan.entries()).warnings());
             if scan.entries().is_empty() {
                 warnings.push("has no file that git sees; if git ignores its folder, set `files: folder`".to_owned());
@@ -100,6 +102,8 @@ impl<'a> WorkspaceFiles<'a> {
             }
             scan
         };
+        let searched = scan.searched_folders().iter().map(|folder| workspace.path.join(folder));
+        context.note_input(|inputs| inputs.folders.extend(searched));
         for pattern in self.rules.unmatched_includes(scan.entries())? {
             warnings.push(format!("has no file for {pattern:?} in `include`; patterns are relative to its `path`"));
         }

@@ -173,5 +173,5 @@ fn digest_of_file(path: &Path) -> Option<Digest> {
 }
 
 async fn snapshot(build: &WorkspaceBuild, workspace: Workspace) -> Result<Arc<Tree>, Failure> {
-    build.blocking(move |build, _| files::snapshot(&build.context, &workspace, &[]).map(Arc::new)).await
+    build.blocking(move |build, _| files::snapshot(&build.context, &workspace, &[])).await
 }

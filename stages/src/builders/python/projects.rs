@@ -23,7 +23,7 @@ use super::uv::Uv;
 use super::{provided_with, run_steps_hint, wheel};
 use crate::builders::cached::WorkspaceBuild;
 use crate::builders::sources::{Sources, join_lexically};
-use crate::builders::{Built, Destination, FileKind, FileRead, Piece, Target, tool};
+use crate::builders::{Built, Destination, FileKind, FileRead, Piece, Target, note_files_read, tool};
 
 /// Below `dest`: the projects' metadata and scripts.
 const INSTALLED: &str = ".python-projects/installed";
@@ -101,6 +101,7 @@ impl Projects {
             }
         }
         let mut built = Built::of_files(siblings);
+        note_files_read(&self.build.context, &self.build.workspace, &record.files_read);
         // What a backend read and no piece holds is a source of the run too.
         for file in &record.files_read {
             let workspace = &self.build.workspace.path;

@@ -9,7 +9,9 @@ use sysinfo::{Pid, Process, ProcessRefreshKind, ProcessStatus, ProcessesToUpdate
 
 const SHELLS: [&str; 6] = ["sh", "dash", "ash", "bash", "zsh", "busybox"];
 const FILTERS: [&str; 11] = ["tee", "grep", "egrep", "sed", "awk", "gawk", "mawk", "tr", "cut", "ts", "jq"];
-const POLL_EVERY: Duration = Duration::from_millis(50);
+/// Most programs end at once, and `dev` waits for them. So the pause between two looks begins short.
+const FIRST_PAUSE: Duration = Duration::from_micros(500);
+const LONGEST_PAUSE: Duration = Duration::from_millis(50);
 
 /// `None` on a system whose processes cannot be listed.
 fn read(which: ProcessesToUpdate, details: ProcessRefreshKind) -> Option<System> {
@@ -23,7 +25,7 @@ fn children(system: &System, parent: Pid) -> impl Iterator<Item = &Process> {
 }
 
 /// Kills each process that was started with this `NAME=value`.
-pub(super) fn kill_with_variable(variable: &OsStr) {
+pub(crate) fn kill_with_variable(variable: &OsStr) {
     let details = ProcessRefreshKind::nothing().with_environ(UpdateKind::Always);
     let Some(system) = read(ProcessesToUpdate::All, details) else { return };
     for process in system.processes().values() {
@@ -33,7 +35,7 @@ pub(super) fn kill_with_variable(variable: &OsStr) {
     }
 }
 
-pub(super) fn kill_own_children() {
+pub(crate) fn kill_own_children() {
     let Some(system) = read(ProcessesToUpdate::All, ProcessRefreshKind::nothing()) else { return };
     for child in children(&system, Pid::from_u32(std::process::id())) {
         child.kill();
@@ -82,8 +84,10 @@ impl Found {
     }
 
     fn wait(self) {
+        let mut pause = FIRST_PAUSE;
         while self.is_running() {
-            thread::sleep(POLL_EVERY);
+            thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(pause * 3 / 2);
         }
     }
 
@@ -120,7 +124,7 @@ fn stop_programs(processes: &[Found]) {
 }
 
 /// Begins to stop this process and all that it runs. The thread ends when they have. `None` if nothing was signalled.
-pub(super) fn terminate(first: u32) -> Option<thread::JoinHandle<()>> {
+pub(crate) fn terminate(first: u32) -> Option<thread::JoinHandle<()>> {
     let pid = Pid::from_u32(first);
     let system = read(ProcessesToUpdate::Some(&[pid]), ProcessRefreshKind::nothing().with_exe(UpdateKind::Always))?;
     let first = Found::of(system.process(pid)?);

@@ -9,6 +9,7 @@ use podwright_launch::{Backend, RunRecord, RunState, capabilities};
 use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow, declared_name};
 use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
 
+use super::left_out_cells::warn_of_left_out_cells;
 use super::{runs, show, stand_ins, submissions};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::fatal::Fatal;
@@ -75,6 +76,9 @@ pub(super) async fn launch_request(
     }
     if flags.detach {
         check_detach(&request.jobs)?;
+    }
+    if flags.replace {
+        warn_of_left_out_cells(&workflow.name, &request.jobs, &*backend, &invocation.terminal).await?;
     }
     let mut rerun = HashSet::new();
     if flags.rerun {

@@ -126,11 +126,20 @@ fn max_parallel_holds_and_counts_the_cells_that_an_earlier_command_left_running(
 }
 
 #[test]
+fn cells_that_wait_start_in_the_order_of_the_matrix() {
+    let project = sweep("matrix: {lr: [9, 3, 7, 1, 8, 2, 6, 4]}, maxParallel: 1", WAIT);
+    go(&project);
+    project.summary("run");
+    assert_eq!(started(&project).concat(), "93718264");
+}
+
+#[test]
 fn replace_and_resume_touch_only_their_own_cell() {
     let project = sweep("matrix: {lr: [1, 2]}", WAIT);
     let old = project.summary("run --detach");
     project.write("code/main.sh", format!("{WAIT} # edited"));
-    let new = project.summary("run train[lr=1] --detach --replace");
+    let new = project.run("run train[lr=1] --detach --replace --json").ok();
+    let new = new.says("--replace leaves 1 live run of other cells alone, such as train[lr=2]").summary();
     let mut live = live_runs(&project);
     live.sort();
     let mut expected = [new.run("train[lr=1]"), old.run("train[lr=2]")];

@@ -11,7 +11,7 @@ use podwright_spec::{Framework, Template, Variable};
 use serde_json::json;
 
 pub(crate) use self::ports::own_leader_ports;
-pub(crate) use self::upstream::check_upstream;
+pub(crate) use self::upstream::{check_upstream, is_cells_file};
 use crate::plan::Gang;
 use crate::record::Run;
 

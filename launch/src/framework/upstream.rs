@@ -26,6 +26,10 @@ pub(super) fn cells_file_name(job: &str) -> String {
     format!("cells-{job}.json")
 }
 
+pub(crate) fn is_cells_file(name: &str) -> bool {
+    name.starts_with("cells-")
+}
+
 /// The text of each `${{ jobs.NAME.cells }}`, by file name. `storage` is the folder that holds output folders.
 pub(super) fn cells_files(run: &Run, storage: Option<&str>) -> BTreeMap<String, String> {
     let mut jobs = BTreeSet::new();

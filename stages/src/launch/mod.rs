@@ -175,9 +175,9 @@ impl Stage for Launch {
         let found = facts.found.as_ref().ok_or_else(not_looked_up)?;
         if let Some(ticket) = &self.ticket {
             let has_begun = self.ledger.as_ref().is_some_and(|ledger| ledger.has_begun(&facts.plan.job));
-            if has_begun || matches!(found.decision, Decision::Attach(_)) {
+            if has_begun || matches!(found.decision, Decision::Attach(_)) || ticket.has_slot() {
                 ticket.take_slot_now();
-            } else if !ticket.has_slot() {
+            } else {
                 // A run that is to be replaced must not hold its nodes while its successor waits.
                 let request = self.request(key, facts);
                 replace_other_runs(&self.launching.backend, &request, found, &self.options.observer)

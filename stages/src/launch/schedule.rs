@@ -100,7 +100,7 @@ impl Schedule {
             git: self.git.clone(),
             failed_runs: Arc::clone(&self.failed_runs),
             sweep_runs: sweep.map(|sweep| Arc::clone(&sweep.runs)),
-            ticket: sweep.and_then(|sweep| sweep.slots.as_ref()).map(|slots| slots.ticket(job.name)),
+            ticket: sweep.and_then(|sweep| sweep.slots.as_ref()).map(|slots| slots.ticket(job.name, job.needs)),
             room: Arc::clone(&self.room),
             ledger: self.ledger.clone(),
         };

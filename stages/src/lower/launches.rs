@@ -123,7 +123,7 @@ fn warn_of_unset_variables(request: &Request, job: &Job, variables: &CallerVaria
     for name in names.into_iter().filter(|name| !variables.has(name)) {
         request
             .reporter
-            .warn(format!("a job's `passEnv` names {name}, which is unset or empty here, so it cannot launch"));
+            .warn_once(format!("a job's `passEnv` names {name}, which is unset or empty here, so it cannot launch"));
     }
 }
 

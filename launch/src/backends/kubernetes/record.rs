@@ -44,6 +44,12 @@ fn is_record(map: &ConfigMap) -> bool {
 pub(super) fn object(record: &RunRecord) -> Result<Value, Error> {
     let packed = compress(&encode_run(&record.run));
     if packed.0.len() > CONFIG_MAP_LIMIT * 3 / 4 {
+        let upstream_values = record.run.upstream.values().flat_map(|upstream| &upstream.values);
+        if upstream_values.map(|(name, value)| name.len() + value.len()).sum::<usize>() > CONFIG_MAP_LIMIT / 2 {
+            let message =
+                format!("the values of the runs that job {} needs do not fit a ConfigMap", record.run.plan.job);
+            return Err(Error::misuse(message, "sweep fewer cells, or have each write fewer values"));
+        }
         let message = format!("the settings of job {} do not fit a ConfigMap", record.run.plan.job);
         return Err(Error::misuse(message, "move long commands and variables into a workspace's files"));
     }

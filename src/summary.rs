@@ -5,7 +5,8 @@ use std::time::{Duration, SystemTime};
 
 use podwright_engine::{Outcome, Report};
 use podwright_launch::{
-    Backend, Cause, Delivery, Fault, FaultKind, JobPlan, Manifests, Phase, RunRecord, RunState, Values, capabilities,
+    Backend, Cause, Delivery, Fault, FaultKind, JobPlan, Manifests, Phase, RunRecord, RunState, RunStatus, Values,
+    capabilities,
 };
 use podwright_spec::{Job, Matrix, Rank};
 use serde::{Serialize, Serializer};
@@ -78,7 +79,6 @@ pub(crate) struct JobSummary {
     pub created: Option<String>,
     pub started: Option<String>,
     pub finished: Option<String>,
-    /// An attempt has ended badly, and the next has not begun.
     #[serde(rename = "restarting", skip_serializing_if = "std::ops::Not::not")]
     pub is_restarting: bool,
     /// Why a submitted job failed, where no run says.
@@ -169,6 +169,11 @@ pub(crate) fn timestamp(millis: u64) -> String {
     const LATEST_MILLIS: u64 = 253_402_300_799_000;
     let time = SystemTime::UNIX_EPOCH + Duration::from_millis(millis.min(LATEST_MILLIS));
     humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// An attempt has ended badly, and the ranks of the next do not exist yet.
+pub(crate) fn is_restarting(status: &RunStatus) -> bool {
+    status.phase == Phase::Restarting || (status.phase == Phase::Creating && status.attempt > 1)
 }
 
 fn fault_word(fault: Fault) -> &'static str {
@@ -302,7 +307,7 @@ impl JobSummary {
             created: Some(timestamp(run.created)),
             started: status.started.map(timestamp),
             finished: status.finished.map(timestamp),
-            is_restarting: status.phase == Phase::Restarting,
+            is_restarting: is_restarting(status),
             error: None,
             is_on_cluster: capabilities.is_cluster,
             output,

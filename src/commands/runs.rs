@@ -85,7 +85,7 @@ pub(super) async fn wait(invocation: &Invocation, name: &str, summary: &mut Summ
 
 pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, target) = find_all(invocation, name).await?;
-    let mut records = match target {
+    let records = match target {
         Target::Run(record) => vec![record],
         Target::Cells(records) => records,
         Target::Submission(record) => return submissions::cancel(invocation, &backend, record, summary).await,
@@ -93,7 +93,7 @@ pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Su
     warn_of_cells_to_come(invocation, &*backend, name, &records).await?;
     let options = supervise_options(invocation);
     options.cancel.cancel();
-    records = supervise_all(&backend, records, &options).await?;
+    let records = supervise_all(&backend, records, &options).await?;
     summary.describe_runs(&records, &*backend);
     for RunRecord { run, status } in &records {
         invocation.terminal.progress(&match status.state() {

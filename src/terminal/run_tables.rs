@@ -10,7 +10,7 @@ use podwright_launch::{Git, Phase, RankState, RankStatus, RunRecord, RunState, S
 use super::columns::columns;
 use super::phrases::{activity, duration, helper_restart};
 use super::printable;
-use crate::summary::{JobSummary, timestamp};
+use crate::summary::{JobSummary, is_restarting, timestamp};
 
 const WIDEST_VALUE: usize = 40;
 const MOST_VALUE_COLUMNS: usize = 12;
@@ -54,7 +54,7 @@ fn add_named_columns<'a>(
 }
 
 fn state_word(RunRecord { status, .. }: &RunRecord) -> String {
-    if status.phase == Phase::Restarting { "restarting".to_owned() } else { status.state().to_string() }
+    if is_restarting(status) { "restarting".to_owned() } else { status.state().to_string() }
 }
 
 /// `records` are in the order of their launches, and the table has the newest first. Each param and matrix key in which

@@ -21,6 +21,7 @@ mod reach;
 mod restart_policy;
 mod soak;
 mod starts;
+mod submissions;
 mod sweeps;
 mod unattended;
 

@@ -8,7 +8,7 @@ use crate::harness::{OnCluster, Project, REPOSITORY, eventually};
 use crate::{IDLE, UNTIL_GO, assert_all_ended, go, rank_pods, script_job};
 
 /// A machine with the cluster's address, and neither the workflow nor a cache.
-fn stranger(cluster: &OnCluster) -> Project {
+pub(crate) fn stranger(cluster: &OnCluster) -> Project {
     let stranger = cluster.on_another_machine();
     std::fs::remove_file(stranger.path("podwright.yaml")).unwrap();
     stranger
@@ -67,7 +67,7 @@ pub(crate) fn act_as_account(cluster: &mut OnCluster, roles: &[&str]) {
     cluster.project.set("KUBECONFIG", path.display());
 }
 
-fn restricted(job: serde_json::Value, script: &str) -> OnCluster {
+pub(crate) fn restricted(job: serde_json::Value, script: &str) -> OnCluster {
     let container = json!({"name": "main", "securityContext": {"allowPrivilegeEscalation": false, "capabilities": {"drop": ["ALL"]}}});
     let context = json!({"runAsNonRoot": true, "runAsUser": 1000, "seccompProfile": {"type": "RuntimeDefault"}});
     let cluster = script_job(

@@ -215,3 +215,23 @@ fn nothing_is_submitted_unless_every_job_can_launch() {
     assert_eq!(project.run("logs report").ok().log("report/rank-0"), ["SESAME"]);
     assert!(!Command::new("grep").args(["-rq", "sesame"]).arg(project.state()).status().unwrap().success());
 }
+
+#[test]
+fn values_and_stand_ins_work_as_under_run() {
+    let project = pipeline(&[]);
+    project.write("code/main.sh", "echo word=of-$1 > $PODWRIGHT_VALUES");
+    project.replace("podwright.yaml", "last.sh, report", "last.sh, '${{ jobs.prepare.values.missing }}'");
+    let first = submit(&project, "");
+    let waited = project.run(&format!("wait {first} --json")).exits(1).says("reads the value `missing`");
+    let job = &waited.summary().0["jobs"]["report"];
+    assert!(job["state"] == "failed" && job["error"].is_string(), "{job}");
+    assert!(waited.stderr.lines().any(|line| line.starts_with("b ") && line.contains("of-b")), "{}", waited.stderr);
+    project.run(&format!("status {first}")).ok().says("of-c").says("reads the value `missing`");
+
+    project.replace("podwright.yaml", "values.missing", "values.word").write("code/main.sh", "exit 1");
+    let second = submit(&project, "report --from train");
+    let waited = project.summary(&format!("wait {second}"));
+    assert_eq!((waited.ran(), &waited.0["jobs"]["train[x=a]"]["stoodIn"]), (vec!["launch:report"], &json!(true)));
+    assert_eq!(starts(&project), ["of-prepare"]);
+    project.run("status report").ok().says("from: train[x=a]=").says("last.sh of-prepare");
+}

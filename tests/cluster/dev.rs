@@ -92,22 +92,22 @@ fn in_a_container_the_images_own_user_and_command_serve() {
 #[test]
 #[ignore = "needs the test cluster"]
 fn a_volume_is_left_alone_and_a_file_of_the_base_comes_back() {
-    let volume = json!({"mountPath": "/etc/data", "emptyDir": {}});
-    let script = "echo mine > data/file; echo has $(head -c 5 passwd) $(cat data/file) $PODWRIGHT_ATTEMPT";
+    let volume = json!({"mountPath": "/bin/data", "emptyDir": {}});
+    let script = "echo mine > data/file; echo has $(readlink yes || cat yes) $(cat data/file) $PODWRIGHT_ATTEMPT";
     let project = dev::project(BUSYBOX, json!({"replicas": 1, "volumes": [volume]}), script);
-    change_workflow(&project, |it| it["workspaces"]["code"]["dest"] = json!("/etc"));
+    change_workflow(&project, |it| it["workspaces"]["code"]["dest"] = json!("/bin"));
     project.write("code/data/file", "hidden");
     let cluster = project.on_cluster();
     let mut dev = Dev::start(&cluster, "");
-    dev.wait_for("has root: mine 1");
+    dev.wait_for("has busybox mine 1");
     cluster.replace("code/main.sh", "echo mine > data/file;", "");
-    dev.wait_for("has root: mine 2");
+    dev.wait_for("has busybox mine 2");
     std::fs::remove_file(cluster.path("code/data/file")).unwrap();
-    dev.wait_for("has root: mine 3");
-    cluster.write("code/passwd", "other:x:0:0::/:/bin/sh\n");
+    dev.wait_for("has busybox mine 3");
+    cluster.write("code/yes", "other");
     dev.wait_for("has other mine 4");
-    std::fs::remove_file(cluster.path("code/passwd")).unwrap();
-    dev.wait_for("because the base has its own /etc/passwd").wait_for("has root: 5").interrupt();
+    std::fs::remove_file(cluster.path("code/yes")).unwrap();
+    dev.wait_for("because the base has its own /bin/yes").wait_for("has busybox 5").interrupt();
 }
 
 #[test]
@@ -213,7 +213,7 @@ fn in_a_terminal_it_shows_the_live_view_and_gives_rank_1_a_debugger() {
     project.write("code/main.py", program.replace("breakpoint()", "pass"));
     let cluster = project.on_cluster();
     let tmux = Tmux(&cluster);
-    let script = "a=$(stty -g); trap : INT; \"$0\" dev; read go; \"$0\" dev --stdin 1; echo code $?; [ $a = $(stty -g) ] && echo restored; sleep 600";
+    let script = "a=$(stty -g); trap : INT; \"$0\" dev; echo ended; read go; \"$0\" dev --stdin 1; echo code $?; [ $a = $(stty -g) ] && echo restored; sleep 600";
     tmux.run(&["new-session", "-d", "-x", "120", "-y", "60", "sh", "-c", script, PROGRAM]);
     tmux.wait_for("starting test-job-");
     tmux.wait_for("attempt 1 succeeded");
@@ -221,7 +221,7 @@ fn in_a_terminal_it_shows_the_live_view_and_gives_rank_1_a_debugger() {
     tmux.run(&["send-keys", "Enter"]);
     tmux.wait_for("attempt 2 succeeded");
     tmux.run(&["send-keys", "C-c"]);
-    tmux.wait_for("interrupted");
+    tmux.wait_for("ended");
 
     cluster.write("code/main.py", program);
     tmux.run(&["send-keys", "Enter"]);

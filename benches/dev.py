@@ -11,8 +11,9 @@ import threading
 import time
 from pathlib import Path
 
-from launch import BASE, REGISTRY, podwright, write_workflow
 from measure import FOLDER, MIB, Samples, heading, shell, workspace
+
+from launch import BASE, REGISTRY, podwright, write_workflow
 
 EDITS = 15
 IDLE_SECONDS = 60

@@ -6,6 +6,7 @@ use crate::containers::in_containers;
 use crate::harness::dev::{self, Dev, change_workflow};
 use crate::harness::reach::{Tmux, exec};
 use crate::harness::{OnCluster, PROGRAM, Project, eventually};
+use crate::unattended::act_as_account;
 use crate::{assert_all_ended, base, rank_pods};
 
 const BUSYBOX: &str = "{bases}/busybox:1";
@@ -134,6 +135,46 @@ fn a_deleted_pod_is_replaced_alone_and_pods_that_no_dev_takes_up_end() {
     assert_eq!(cluster.summary("status").0["runs"][0]["state"], "cancelled");
 }
 
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_rank_that_turns_out_not_to_be_allowed_to_write_gets_copies() {
+    let powerless = json!({"name": "main", "securityContext": {"capabilities": {"drop": ["ALL"]}}});
+    let project = dev::project(BUSYBOX, json!({"pod": {"spec": {"containers": [powerless]}}}), "echo says one");
+    change_workflow(&project, |it| it["workspaces"]["code"]["owner"] = json!("1234:1234"));
+    let cluster = project.on_cluster();
+    let mut dev = Dev::start(&cluster, "");
+    dev.wait_for_both("says one");
+    cluster.replace("code/main.sh", "one", "two");
+    dev.wait_for("may not write /ws/code/main.sh").wait_for_both("says two");
+    let pods = pod_ids(&cluster);
+    cluster.replace("code/main.sh", "two", "three");
+    dev.wait_for_both("says three");
+    assert_eq!(pod_ids(&cluster), pods);
+    dev.interrupt();
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_program_that_runs_out_of_memory_runs_again_only_after_an_edit() {
+    let greedy = "echo says $PODWRIGHT_ATTEMPT; sleep 1; awk 'BEGIN { s = \"x\"; while (1) s = s s }'";
+    let role = json!({"replicas": 1, "resources": {"memory": "64Mi"}});
+    let cluster = dev::project(BUSYBOX, role, greedy).on_cluster();
+    let mut dev = Dev::start(&cluster, "");
+    dev.wait_for("says 1").wait_for("attempt 1 failed");
+    eventually("a warm rank", || (exec(&cluster, "", "true").code == 0).then_some(()));
+    cluster.write("code/main.sh", "echo mended in $PODWRIGHT_ATTEMPT");
+    dev.wait_for("mended in 2").never_said("says 2").interrupt();
+}
+
+#[test]
+#[ignore = "needs the test cluster"]
+fn a_missing_right_is_named_and_no_pod_is_left() {
+    let mut cluster = dev::project(BUSYBOX, json!({}), "echo never").on_cluster();
+    act_as_account(&mut cluster, &["podwright"]);
+    cluster.run("dev").exits(2).says("pods/exec").says("podwright-reach");
+    assert_all_ended(&cluster);
+}
+
 /// With no gang scheduler on the test cluster, its pods go to the default one.
 #[test]
 #[ignore = "needs the test cluster and the schedulers' CRDs"]
@@ -213,7 +254,7 @@ fn in_a_terminal_it_shows_the_live_view_and_gives_rank_1_a_debugger() {
     project.write("code/main.py", program.replace("breakpoint()", "pass"));
     let cluster = project.on_cluster();
     let tmux = Tmux(&cluster);
-    let script = "a=$(stty -g); trap : INT; \"$0\" dev; echo ended; read go; \"$0\" dev --stdin 1; echo code $?; [ $a = $(stty -g) ] && echo restored; sleep 600";
+    let script = "a=$(stty -g); trap : INT; \"$0\" dev; echo back in the shell; read go; \"$0\" dev --stdin 1; echo code $?; [ $a = $(stty -g) ] && echo restored; sleep 600";
     tmux.run(&["new-session", "-d", "-x", "120", "-y", "60", "sh", "-c", script, PROGRAM]);
     tmux.wait_for("starting test-job-");
     tmux.wait_for("attempt 1 succeeded");
@@ -221,7 +262,7 @@ fn in_a_terminal_it_shows_the_live_view_and_gives_rank_1_a_debugger() {
     tmux.run(&["send-keys", "Enter"]);
     tmux.wait_for("attempt 2 succeeded");
     tmux.run(&["send-keys", "C-c"]);
-    tmux.wait_for("ended");
+    tmux.wait_for("back in the shell");
 
     cluster.write("code/main.py", program);
     tmux.run(&["send-keys", "Enter"]);

@@ -9,11 +9,11 @@ use tokio::time::Instant;
 use super::code::{Differences, FileEdit, ImageState, ShapeCode, differences, is_editor_file};
 use super::link::{Link, LinkEvent, Outgoing, RankTerminal};
 use super::member::{Member, Step};
+use super::news::{GangActivity, GangEvent, GangState, Update};
 use super::programs::programs;
 use super::protocol::{ProgramState, Rejection, RejectionReason, Reply, Request, Welcome};
 use crate::backend::Backend;
 use crate::caller_variables::CallerVariables;
-use crate::error::Error;
 use crate::observer::Observer;
 use crate::plan::JobPlan;
 use crate::rank::{Fault, Millis, RankId, RankState, RankStatus};
@@ -23,46 +23,6 @@ use crate::record::RunRecord;
 const TELL_END_AFTER: Duration = Duration::from_millis(250);
 const TELL_SLOW_RANK_AFTER: Duration = Duration::from_secs(3);
 const HOW_TO_GO_ON: &str = "save a file, or press Enter, to run again";
-
-pub enum Update {
-    Edits(Vec<FileEdit>),
-    /// The result of a whole pass. With `restart`, the gang restarts even if nothing has changed.
-    Build {
-        plan: Arc<JobPlan>,
-        code: Vec<ShapeCode>,
-        restart: bool,
-    },
-    /// For the rank that has the terminal.
-    Input(Vec<u8>),
-}
-
-pub enum GangEvent {
-    /// A file is no longer as it was built. The gang waits for a new build.
-    Outdated,
-    NeedsReplacing {
-        reason: String,
-        needs_copies: bool,
-    },
-    TakenOver,
-    Failed(Error),
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub struct GangState {
-    /// The last one that was started.
-    pub attempt: u32,
-    pub activity: GangActivity,
-    pub reads_terminal: bool,
-}
-
-#[derive(Clone, Copy, Default, PartialEq)]
-pub enum GangActivity {
-    #[default]
-    Starting,
-    Running,
-    /// No program runs, and none will until the user acts.
-    Idle,
-}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Phase {

@@ -9,13 +9,14 @@ mod gang;
 mod in_place;
 mod link;
 mod member;
+mod news;
 mod programs;
 mod protocol;
 mod warm_run;
 
 pub(crate) use self::agent::run_task;
 pub use self::code::{FileEdit, Foundation, ImagePath, ImageState, Item, ItemKind, ShapeCode, Shipped, is_editor_file};
-pub use self::gang::{GangActivity, GangEvent, GangState, Update};
 pub use self::in_place::why_not_in_place;
 pub use self::link::RankTerminal;
+pub use self::news::{GangActivity, GangEvent, GangState, Update};
 pub use self::warm_run::{WarmEvent, WarmOptions, WarmRun};

@@ -9,8 +9,9 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use super::code::{ImageState, ShapeCode};
-use super::gang::{GangEvent, GangSetup, GangState, Sighting, Update, drive};
+use super::gang::{GangSetup, Sighting, drive};
 use super::link::RankTerminal;
+use super::news::{GangEvent, GangState, Update};
 use crate::backend::Backend;
 use crate::caller_variables::CallerVariables;
 use crate::error::Error;

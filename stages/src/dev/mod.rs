@@ -1,31 +1,27 @@
 //! `dev`: keeps one job's ranks warm, and brings each saved edit to them.
 
 mod edits;
+mod launching;
 mod pass;
 mod places;
 mod shipped;
 mod sources;
+mod waiting;
 mod watcher;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use podwright_engine::Failure;
-use podwright_launch::{
-    CallerVariables, GangActivity, GangEvent, ImageState, NeededRuns, Observer, RankTerminal, RunRecord, RunRequest,
-    RunState, Update, WarmEvent, WarmOptions, WarmRun, cancel_run, now, why_not_in_place,
-};
+use podwright_launch::{NeededRuns, RankTerminal, RunRecord, Update, WarmRun, now, why_not_in_place};
 use podwright_spec::Job;
 use tokio::sync::mpsc;
-use tokio::time::Instant;
 
 use self::edits::Edits;
 use self::pass::{Passes, Purpose, WarmBuild, workflow_files};
-use self::shipped::{ShapeLayout, place_edit};
-use self::sources::Change;
+use self::shipped::ShapeLayout;
 use crate::dev_pass::Inputs;
-use crate::explain::Explain;
-use crate::launch::{StagedPayloads, ask_git, failure_of};
+use crate::launch::StagedPayloads;
 use crate::lower::{execute, failures_of};
 use crate::request::{Launching, Request};
 use crate::session::Session;
@@ -216,189 +212,5 @@ impl Developer<'_> {
         run.update(Update::Build { plan, code, restart });
         self.layouts = layouts;
         Ok(())
-    }
-
-    async fn take_up_or_launch(&mut self) -> Result<(), Vec<Failure>> {
-        let job = self.job()?;
-        let left = places::find_left_run(&*self.options.launching.backend, &self.request, &job.name).await;
-        let Some(record) = left.map_err(|failure| vec![Failure { is_misuse: true, ..failure }])? else {
-            return self.launch(None, None).await;
-        };
-        let images = places::recall_images(&self.passes.session.store, record.run.gang());
-        let is_on_same_runs = NeededRuns::of(&record.run).identities == self.needed_runs().await?.identities;
-        let build = self.pass(Purpose::Update).await?;
-        let reason = match images {
-            _ if record.status.phase.is_stopping() => "the last ones are stopping".to_owned(),
-            _ if !is_on_same_runs => "a job that it needs has run again".to_owned(),
-            None => "the cache no longer tells what the last ones hold".to_owned(),
-            Some(images) => match why_not_in_place(&record.run.plan, &images, &build.plan, &build.code) {
-                Some(reason) => reason,
-                None => {
-                    self.note(format!("taking up the ranks of {}", record.run.name));
-                    let plan = Arc::clone(&build.plan);
-                    self.run = Some(WarmRun::take_up(record, plan, self.warm_options(images, build)));
-                    return Ok(());
-                }
-            },
-        };
-        self.launch(Some(&reason), Some(record)).await
-    }
-
-    /// Ranks that are there, or that an earlier `dev` has `left`, go only once their successors are built and checked.
-    async fn launch(&mut self, reason: Option<&str>, left: Option<RunRecord>) -> Result<(), Vec<Failure>> {
-        let one = |failure| vec![failure];
-        if let Some(reason) = reason {
-            self.note(format!("replacing the ranks, because {reason}"));
-        }
-        let git = ask_git(&self.request.workflow.root);
-        let build = self.pass(Purpose::Launch).await?;
-        let key = places::run_key(&self.request, &build.plan.job);
-        let mut request = RunRequest::new(Arc::clone(&build.plan), key, self.needed_runs().await?);
-        request.rerun = true;
-        request.git = git.await;
-
-        let backend = Arc::clone(&self.options.launching.backend);
-        let variables = CallerVariables::new(&self.request.environment);
-        if self.run.is_some() || left.is_some() {
-            WarmRun::check(&*backend, &request, &variables).await.explained().map_err(one)?;
-        }
-        self.free_places().await.map_err(one)?;
-        if let Some(record) = left {
-            let observer = Arc::clone(&self.request.reporter) as Arc<dyn Observer>;
-            self.ended_run = Some(cancel_run(&backend, record, &observer).await.explained().map_err(one)?);
-        }
-        // The job's checkpoints outlive its ranks.
-        if let Some(RunRecord { run, .. }) = self.ended_run.as_ref().or(self.options.launching.resume.as_ref())
-            && run.plan.job == request.plan.job
-            && run.gang().storage == request.plan.gang.storage
-            && backend.output_folder(run).is_some()
-            && backend.has_output(run)
-        {
-            request.resume_output = Some(run.output.clone());
-        }
-        let images = places::remember_images(&self.passes.session.store, &build);
-        self.run = Some(WarmRun::launch(request, self.warm_options(images, build)));
-        Ok(())
-    }
-
-    fn warm_options(&mut self, images: Arc<Vec<ImageState>>, build: WarmBuild) -> WarmOptions {
-        self.layouts = build.layouts;
-        self._staged = build.staged;
-        WarmOptions {
-            backend: Arc::clone(&self.options.launching.backend),
-            observer: Arc::clone(&self.request.reporter) as _,
-            variables: CallerVariables::new(&self.request.environment),
-            session: self.session,
-            terminal: self.options.terminal.clone(),
-            attempts: self.attempts,
-            images,
-            code: build.code,
-        }
-    }
-
-    async fn free_places(&mut self) -> Result<(), Failure> {
-        if let Some(run) = self.run.take() {
-            self.attempts = run.state().attempt;
-            self.ended_run = Some(run.free().await.explained()?);
-        }
-        Ok(())
-    }
-
-    /// Meanwhile it sends the edits that need no pass.
-    async fn wait(&mut self) -> Action {
-        let mut busy_until = Instant::now();
-        loop {
-            let is_idle = self.run.as_ref().is_none_or(|run| run.state().activity == GangActivity::Idle);
-            let action = tokio::select! {
-                biased;
-                () = self.request.cancel.cancelled() => Some(Action::End(Vec::new())),
-                Some(event) = async { Some(self.run.as_mut()?.next_event().await) } => self.after_event(event),
-                Some(typed) = self.options.input.recv() => self.after_input(typed),
-                cue = self.edits.next_cue() => {
-                    let change = self.edits.follow(cue).await;
-                    self.after_change(change)
-                }
-                () = tokio::time::sleep_until(busy_until + self.options.idle), if is_idle => {
-                    let idle = humantime::format_duration(self.options.idle);
-                    self.note(format!("nothing has run or changed for {idle}, so `dev` frees its places and ends"));
-                    Some(Action::End(Vec::new()))
-                }
-            };
-            if let Some(action) = action {
-                return action;
-            }
-            if !is_idle {
-                busy_until = Instant::now();
-            }
-        }
-    }
-
-    fn after_change(&self, change: Change) -> Option<Action> {
-        let Change::Edits(files) = change else { return Some(Action::Build { restart: false }) };
-        let mut edits = Vec::new();
-        for (source, kind) in &files {
-            let Some(placed) = place_edit(&self.layouts, source, kind) else {
-                return Some(Action::Build { restart: false });
-            };
-            edits.extend(placed);
-        }
-        if let Some(run) = self.run.as_ref().filter(|_| !edits.is_empty()) {
-            run.update(Update::Edits(edits));
-        }
-        None
-    }
-
-    fn after_input(&self, typed: Vec<u8>) -> Option<Action> {
-        if let Some(run) = self.run.as_ref().filter(|_| self.options.terminal.is_some()) {
-            if run.state().reads_terminal {
-                run.update(Update::Input(typed));
-                return None;
-            }
-            if run.state().activity == GangActivity::Starting {
-                return None;
-            }
-        }
-        typed.contains(&b'\n').then_some(Action::Build { restart: true })
-    }
-
-    fn after_event(&mut self, event: WarmEvent) -> Option<Action> {
-        match event {
-            WarmEvent::StateChanged => None,
-            WarmEvent::Gang(GangEvent::Outdated) => Some(Action::Build { restart: false }),
-            WarmEvent::Gang(GangEvent::NeedsReplacing { reason, needs_copies }) => {
-                self.passes.needs_copies |= needs_copies;
-                Some(Action::Replace { reason })
-            }
-            WarmEvent::Gang(GangEvent::Failed(error)) => {
-                Some(Action::End(Err::<(), _>(error).explained().err().into_iter().collect()))
-            }
-            WarmEvent::Gang(GangEvent::TakenOver) => {
-                self.run = None;
-                self.note("another `dev` has taken up the ranks, so this one ends".to_owned());
-                Some(Action::End(Vec::new()))
-            }
-            WarmEvent::Ended(result) => self.after_end(result.explained()),
-        }
-    }
-
-    /// Ranks that an edit has kept from starting are launched again after the next.
-    fn after_end(&mut self, result: Result<RunRecord, Failure>) -> Option<Action> {
-        self.attempts = self.run.take().map_or(self.attempts, |run| run.state().attempt);
-        self.layouts.clear();
-        let failure = match result {
-            Ok(record) if record.status.state() == RunState::Cancelled => {
-                let message =
-                    format!("run {} was cancelled, or was out of reach for longer than --idle", record.run.name);
-                self.ended_run = Some(record);
-                return Some(Action::End(vec![Failure::new(message, "`podwright dev` launches it again")]));
-            }
-            Ok(record) => failure_of(self.ended_run.insert(record)),
-            Err(failure) => Some(failure),
-        };
-        if self.attempts == 0 {
-            return Some(Action::End(failure.into_iter().collect()));
-        }
-        self.show_and_wait(failure.into_iter().collect());
-        None
     }
 }

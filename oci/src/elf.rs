@@ -4,7 +4,7 @@ use std::fmt;
 use std::fs::File;
 
 use memchr::memmem;
-use object::read::elf::{FileHeader, ProgramHeader};
+use object::read::elf::{FileHeader, ProgramHeader, SectionHeader};
 use object::{Endianness, ReadCache, elf};
 use serde::{Deserialize, Serialize};
 
@@ -62,6 +62,15 @@ impl Executable {
             [0xcf, 0xfa, 0xed, 0xfe, _] => Some(Self { architecture: "macOS", ..Self::default() }),
             _ => None,
         }
+    }
+
+    /// The contents of a section of a 64-bit Linux program.
+    pub fn section(file: File, name: &str) -> Option<Vec<u8>> {
+        let data = &ReadCache::new(file);
+        let header = elf::FileHeader64::<Endianness>::parse(data).ok()?;
+        let endian = header.endian().ok()?;
+        let (_, section) = header.sections(endian, data).ok()?.section_by_name(endian, name.as_bytes())?;
+        section.data(endian, data).ok().map(<[u8]>::to_vec)
     }
 }
 

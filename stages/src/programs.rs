@@ -8,25 +8,97 @@ use podwright_oci::{Executable, Platform};
 
 use crate::request::Request;
 
-/// A static program in `$PODWRIGHT_PROGRAMS` or beside the executable, or else the executable itself where it fits.
+const FOLDER_VARIABLE: &str = "PODWRIGHT_PROGRAMS";
+const VERSION: &str = env!("CARGO_PKG_VERSION");
+const VERSION_SECTION: &str = ".podwright.version";
+
+/// A program for another system cannot be asked for its version, so each Linux program has it in a section.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "the name is not that of a section which the loader acts on")]
+#[unsafe(link_section = ".podwright.version")]
+#[used]
+static VERSION_BYTES: [u8; VERSION.len()] = *VERSION.as_bytes().first_chunk().unwrap();
+
+/// As `look_for_program`, for a caller that cannot do without one.
 pub(crate) fn find_program(request: &Request, architecture: &str) -> Result<PathBuf, Failure> {
-    let name = format!("podwright-linux-{architecture}");
-    // An installer may put only a link to the executable on the PATH.
-    let executable = request.program.canonicalize().at("find", &request.program)?;
-    let folders = request.variable("PODWRIGHT_PROGRAMS").map(Path::new).into_iter().chain(executable.parent());
-    if let Some(path) = folders.map(|folder| folder.join(&name)).find(|path| path.exists()) {
-        let found = Executable::read(File::open(&path).at("read", &path)?);
-        if found.is_none_or(|found| found.architecture != architecture || found.loader.is_some()) {
-            let message = format!("{} is not a static Linux program for {architecture}", path.display());
-            return Err(Failure::misuse(message, "replace it with the one from this release's archive, or remove it"));
+    if let Some(program) = look_for_program(request, architecture)? {
+        return Ok(program);
+    }
+    let name = file_name(architecture);
+    let folders: Vec<String> = folders(request)?.iter().map(|folder| folder.display().to_string()).collect();
+    Err(Failure::misuse(
+        format!(
+            "this needs Podwright itself on linux/{architecture}, and there is no {name} in {}",
+            folders.join(" or ")
+        ),
+        format!("install Podwright's wheel or archive, which carry that file, or name its folder in {FOLDER_VARIABLE}"),
+    ))
+}
+
+/// A static program in `$PODWRIGHT_PROGRAMS` or beside the executable, or else the executable itself where it fits.
+/// A file that has the name and does not fit is an error, not a reason to look further.
+pub(crate) fn look_for_program(request: &Request, architecture: &str) -> Result<Option<PathBuf>, Failure> {
+    for folder in folders(request)? {
+        let path = folder.join(file_name(architecture));
+        if path.exists() || path.is_symlink() {
+            check_program(&path, architecture)?;
+            return Ok(Some(path));
         }
-        return Ok(path);
     }
     if cfg!(target_os = "linux") && Platform::of_this_machine().architecture == architecture {
-        return Ok(executable);
+        return executable(request).map(Some);
     }
-    Err(Failure::misuse(
-        format!("this needs Podwright itself on linux/{architecture}, and there is no {name}"),
-        "put that file of this release's archive beside the `podwright` program, or name its folder in PODWRIGHT_PROGRAMS",
-    ))
+    Ok(None)
+}
+
+fn file_name(architecture: &str) -> String {
+    format!("podwright-linux-{architecture}")
+}
+
+/// An installer may put only a link to the executable on the PATH.
+fn executable(request: &Request) -> Result<PathBuf, Failure> {
+    request.program.canonicalize().at("find", &request.program)
+}
+
+fn folders(request: &Request) -> Result<Vec<PathBuf>, Failure> {
+    let mut folders = Vec::new();
+    if let Some(folder) = request.variable(FOLDER_VARIABLE) {
+        if !Path::new(folder).is_dir() {
+            return Err(Failure::misuse(
+                format!("{FOLDER_VARIABLE} is {folder:?}, which is not a folder"),
+                "name the folder that holds podwright-linux-amd64 and podwright-linux-arm64, or unset it",
+            ));
+        }
+        folders.push(folder.into());
+    }
+    folders.extend(executable(request)?.parent().map(Path::to_owned));
+    Ok(folders)
+}
+
+fn check_program(path: &Path, architecture: &str) -> Result<(), Failure> {
+    let unfit = |fault: String| {
+        let hint = format!("replace it with the file from the wheel or archive of Podwright {VERSION}, or remove it");
+        Failure::misuse(format!("{} {fault}", path.display()), hint)
+    };
+    let open = || File::open(path).map_err(|error| unfit(format!("cannot be read: {error}")));
+
+    let Some(found) = Executable::read(open()?) else {
+        return Err(unfit("is not a Linux program".to_owned()));
+    };
+    if found.architecture != architecture {
+        return Err(unfit(format!("is a program for {}, not for linux/{architecture}", found.architecture)));
+    }
+    let Some(version) = Executable::section(open()?, VERSION_SECTION) else {
+        return Err(unfit(
+            "states no version of Podwright: it is an older one, another program, or cut short".to_owned(),
+        ));
+    };
+    let version = String::from_utf8_lossy(&version);
+    if version != VERSION {
+        return Err(unfit(format!("is Podwright {}, and this is {VERSION}", version.escape_debug())));
+    }
+    if let Some(loader) = found.loader {
+        return Err(unfit(format!("is not a static program: it needs {loader}")));
+    }
+    Ok(())
 }

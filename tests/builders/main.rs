@@ -14,6 +14,7 @@ mod nix;
 mod package_index;
 mod plan;
 mod platforms;
+mod programs;
 mod python;
 mod python_backends;
 mod python_inputs;

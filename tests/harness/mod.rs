@@ -6,6 +6,7 @@ mod cluster;
 pub mod dev;
 pub mod reach;
 mod running;
+mod stand_in_program;
 mod summary;
 
 use std::collections::BTreeMap;
@@ -22,6 +23,7 @@ pub use self::{
     awkward_text::{AWKWARD_TEXT_JOB, assert_awkward_text_arrived},
     cluster::{OnCluster, suite_setting},
     running::{Output, Running},
+    stand_in_program::stand_in_program,
     summary::Summary,
 };
 

@@ -8,7 +8,7 @@ use podwright_oci::{Image, Platform};
 use super::{Base, Source};
 use crate::context::Context;
 use crate::explain::Explain;
-use crate::programs::find_program;
+use crate::programs::{find_program, look_for_program};
 
 /// The architecture that the nodes are known to have.
 pub(crate) enum Architecture {
@@ -40,11 +40,14 @@ impl Stage for ProgramBase {
             Architecture::Named(name) => name.clone(),
             Architecture::Of(base) => base.get()?.image.platform().architecture,
         };
+        let (request, own_architecture) = (&self.context.request, Platform::of_this_machine().architecture);
         // A cluster may have nodes of this machine's kind as well.
-        if let Err(failure) = find_program(&self.context.request, &architecture) {
-            architecture = Platform::of_this_machine().architecture;
-            find_program(&self.context.request, &architecture).map_err(|_| failure)?;
+        if look_for_program(request, &architecture)?.is_none()
+            && look_for_program(request, &own_architecture)?.is_some()
+        {
+            architecture = own_architecture;
         }
+        find_program(request, &architecture)?;
         key.add("the architecture of Podwright's own image", &architecture);
         Ok(Platform::parse(&format!("linux/{architecture}")))
     }

@@ -62,6 +62,12 @@ def requests(namespace: str) -> list[str]:
     ]
 
 
+def count_watches(namespace: str) -> int:
+    """The server ends a watch after five minutes. The request that resumes it differs only in its version."""
+    urls = [line.split('url="')[1].split('"')[0] for line in requests(namespace) if "watch=true" in line]
+    return len({url.split("&resourceVersion=")[0] for url in urls})
+
+
 def write_workflow(project: Path, cells: int, parallel: int) -> None:
     role = {
         "name": "r",
@@ -93,7 +99,7 @@ def sweep(stack: ExitStack, address: str, project: Path, cells: int, parallel: i
 
     first = Samples()
     summary = json.loads(first.time(command))
-    watches = sum("watch=true" in line for line in requests(namespace))
+    watches = count_watches(namespace)
     work = ", ".join(f"{count(summary, kind, 'ran')} {kind}" for kind in ("build", "push", "launch"))
     print(f"| {cells} cells, first run | {first.times()} | {first.memory[0] // MIB} | {work}; {watches} watches |")
 

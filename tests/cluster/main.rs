@@ -14,6 +14,7 @@ mod gang_schedulers;
 mod kueue;
 mod logins;
 mod logs;
+mod manual;
 mod mpi;
 mod pass_env;
 mod placement;

@@ -4,6 +4,7 @@
 mod awkward_text;
 mod cluster;
 pub mod dev;
+pub mod manual;
 pub mod reach;
 mod running;
 mod stand_in_program;

@@ -39,9 +39,15 @@ impl Running {
 
     #[track_caller]
     pub fn wait_for(&mut self, text: &str) -> &mut Self {
+        self.wait_until(text, |printed| printed.contains(text))
+    }
+
+    /// `text` says what `is_printed` looks for.
+    #[track_caller]
+    pub fn wait_until(&mut self, text: &str, is_printed: impl Fn(&str) -> bool) -> &mut Self {
         let is_there = eventually(text, || {
             let has_ended = self.readers.iter().all(|reader| reader.is_finished());
-            Some(self.printed().contains(text)).filter(|is_there| *is_there || has_ended)
+            Some(is_printed(&self.printed())).filter(|is_there| *is_there || has_ended)
         });
         assert!(is_there, "it ended without printing {text:?}:\n{}", self.printed());
         self

@@ -66,6 +66,14 @@ fn parse_matrix_key(text: &str) -> Result<MatrixKey, Failure> {
     Ok(MatrixKey { name: name.trim().to_owned(), values })
 }
 
+/// Whoever repeats the flag for one key expects both values to be swept.
+fn check_each_key_once(flags: &[MatrixKey]) -> Result<(), Failure> {
+    let mut seen = HashSet::new();
+    let Some(MatrixKey { name, .. }) = flags.iter().find(|key| !seen.insert(&key.name)) else { return Ok(()) };
+    let hint = format!("give all its values in one flag: --matrix {name}=VALUE,VALUE");
+    Err(Failure::misuse(format!("--matrix names `{name}` twice"), hint))
+}
+
 /// A setting of the file that no flag or variable replaces. To go on without it would be to look in the wrong place.
 fn required<T: Clone>(setting: &Setting<T>, flag: CommonFlag) -> Result<Option<T>, Failure> {
     setting.clone().map_err(|problems| {
@@ -143,7 +151,8 @@ impl Invocation {
         let from_variable =
             self.variable("PODWRIGHT_MATRIX").unwrap_or_default().lines().filter(|line| !line.trim().is_empty());
         let keys = from_variable.chain(self.flags.matrix.iter().map(String::as_str));
-        let matrix = keys.map(parse_matrix_key).collect::<Result<_, _>>()?;
+        let matrix: Vec<MatrixKey> = keys.map(parse_matrix_key).collect::<Result<_, _>>()?;
+        check_each_key_once(&matrix[matrix.len() - self.flags.matrix.len()..])?;
         let workflow = podwright_spec::load(source, &Options { matrix, ..Self::load_options(params) })?;
         self.terminal.warnings(&Problems { source: workflow.source.clone(), list: workflow.warnings.clone() });
         Ok(workflow)

@@ -204,6 +204,20 @@ pub(crate) fn keys(table: Table) -> impl Iterator<Item = &'static Key> {
     table.iter().copied().flatten()
 }
 
+/// Where a key belongs that was found at another level of the file.
+pub(crate) fn place_of(name: &str) -> Option<&'static str> {
+    let is_in = |table: Table| keys(table).any(|key| key.name == name);
+    match name {
+        // Other tools' files have these in many places.
+        "name" | "version" => None,
+        "apt" | "dockerfile" => Some("in a role's `image`"),
+        _ if is_in(JOB) => Some("in a job, beside `roles`"),
+        _ if is_in(DEFAULTS) => Some("in a role, or in the job's `defaults`"),
+        _ if is_in(WORKFLOW) => Some("at the top level, beside `jobs`"),
+        _ => None,
+    }
+}
+
 /// A JSON Schema of the workflow file, for editors.
 pub fn json_schema() -> Value {
     let mut schema = object(WORKFLOW);

@@ -32,7 +32,7 @@ pub(crate) fn nearest<'a>(typed: &str, known: &[&'a str]) -> Option<&'a str> {
 }
 
 /// Case, `_` and `-` do not count as differences.
-fn normalise(name: &str) -> String {
+pub(crate) fn normalise(name: &str) -> String {
     name.chars().filter(|c| !matches!(c, '_' | '-')).take(LONGEST_COMPARED).collect::<String>().to_lowercase()
 }
 

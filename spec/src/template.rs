@@ -130,6 +130,21 @@ impl Template {
     }
 }
 
+/// The first `matrix.…` or `jobs.…` that is written as another tool would take it: `{{ matrix.lr }}` or `${matrix.lr}`.
+pub(crate) fn mistyped_expression(text: &str) -> Option<&str> {
+    for (start, _) in text.match_indices("matrix.").chain(text.match_indices("jobs.")) {
+        let before = text[..start].trim_end_matches(' ');
+        if before.ends_with("${{") || !["{{", "${", "$("].iter().any(|opening| before.ends_with(opening)) {
+            continue;
+        }
+        let name = text[start..].split(['}', ')', ' ', '\n']).next().unwrap_or_default();
+        if name.starts_with("matrix.") || variable(name).is_ok() {
+            return Some(name);
+        }
+    }
+    None
+}
+
 fn variable(name: &str) -> Result<Variable, Fault> {
     if let Some((job, value)) = name.strip_prefix("jobs.").and_then(|rest| rest.split_once(".values."))
         && is_value_name(value)

@@ -38,6 +38,10 @@ impl Node {
         matches!(&self.value, Value::Scalar { text, plain: true } if matches!(&**text, "" | "~" | "null" | "Null" | "NULL"))
     }
 
+    pub(crate) fn is_quoted(&self) -> bool {
+        matches!(self.value, Value::Scalar { plain: false, .. })
+    }
+
     pub(crate) fn text(&self) -> Option<&str> {
         match &self.value {
             Value::Scalar { text, .. } if !self.is_null() => Some(text),

@@ -38,6 +38,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope, matrices: 
     let size_of_cell = entry.node.size() - matrix_node.size();
     let mut cells = Vec::new();
     let mut ranks = 0;
+    reader.used_matrix_keys.clear();
     for matrix in matrices.read(reader, matrix_node).unwrap_or_default() {
         reader.matrix = matrix;
         reader.count_size(size_of_cell, matrix_node.span);
@@ -53,6 +54,9 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope, matrices: 
         if reader.faults > faults_before || ranks > limits::RANKS_IN_WORKFLOW {
             break;
         }
+    }
+    if reader.faults == faults_before && !reader.has_enough_problems() {
+        matrices.note_unused_keys(reader, &entry.key);
     }
     cells
 }

@@ -1,11 +1,14 @@
 //! Reads a job's `matrix` into its cells. They are counted before they are made.
 
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
+use super::matrix_slips as slips;
+use super::order::DeclaredJob;
 use super::reader::{Reader, any_text};
 use crate::cell::Matrix;
 use crate::problem::{Problem, Span};
 use crate::suggestions::suggest;
+use crate::values::Fault;
 use crate::yaml::{Entry, Node, Value};
 use crate::{limits, values};
 
@@ -21,17 +24,35 @@ pub(super) struct MatrixReader<'a> {
     /// From `--matrix`. Of two for one key, the later wins.
     replacements: &'a [MatrixKey],
     keys_seen: BTreeSet<String>,
+    /// Of the matrix that was read last.
+    key_spans: BTreeMap<String, Span>,
+    /// For each swept job, the keys that none of its settings has an expression for.
+    unused_keys: HashMap<String, BTreeMap<String, Span>>,
     cells_made: usize,
+}
+
+/// Whether any of these jobs has a matrix with the key.
+pub(super) fn is_swept(jobs: Option<&Node>, key: &str) -> bool {
+    let has_key = |map: &Node| map.entries().iter().any(|entry| entry.key == key);
+    let mut matrices = jobs.into_iter().flat_map(Node::entries).filter_map(|job| job.node.get("matrix"));
+    matrices.any(|matrix| has_key(matrix) || matrix.items().iter().any(has_key))
 }
 
 impl<'a> MatrixReader<'a> {
     pub(super) fn new(replacements: &'a [MatrixKey]) -> Self {
-        Self { replacements, keys_seen: BTreeSet::new(), cells_made: 0 }
+        Self {
+            replacements,
+            keys_seen: BTreeSet::new(),
+            key_spans: BTreeMap::new(),
+            unused_keys: HashMap::new(),
+            cells_made: 0,
+        }
     }
 
     /// At least one cell, or `None` after a fault. The first key changes slowest.
     pub(super) fn read(&mut self, reader: &mut Reader, node: &Node) -> Option<Vec<Matrix>> {
         let faults_before = reader.faults;
+        self.key_spans.clear();
         let mut rows = vec![Matrix::new()];
         let mut keys = Vec::new();
         match &node.value {
@@ -62,6 +83,7 @@ impl<'a> MatrixReader<'a> {
     fn note_key(&mut self, reader: &mut Reader, entry: &Entry) {
         reader.check(entry.key_span, values::matrix_key(&entry.key));
         self.keys_seen.insert(entry.key.clone());
+        self.key_spans.entry(entry.key.clone()).or_insert(entry.key_span);
     }
 
     fn read_key(&mut self, reader: &mut Reader, entry: &Entry) -> MatrixKey {
@@ -75,10 +97,26 @@ impl<'a> MatrixReader<'a> {
             reader.fault(entry.key_span, format!("the matrix has no values for `{name}`"), hint);
             return MatrixKey { name, values: Vec::new() };
         }
+        let has_map = |node: &Node| matches!(node.value, Value::Map(_));
+        if has_map(&entry.node) || entry.node.items().iter().any(has_map) {
+            let hint = if matches!(&*name, "include" | "exclude") {
+                "to choose single cells, write the whole matrix as a list, with a map for each cell".to_owned()
+            } else {
+                format!("write `{name}: [0.1, 0.01]`, and put a value that holds `: ` in quotes")
+            };
+            reader.fault(entry.key_span, format!("`{name}` in a matrix takes a list of values, and no maps"), hint);
+            return MatrixKey { name, values: Vec::new() };
+        }
         let mut values = Vec::new();
         let mut seen = HashSet::new();
-        for item in reader.items(Some(&entry.node)) {
-            let Some(value) = reader.value(Some(item), any_text) else { continue };
+        let items = reader.items(Some(&entry.node));
+        reader.warnings.extend(slips::comma_inside_number(items));
+        for item in items {
+            // Without brackets, even quotes leave it open: `"${{ params.rates }}"` needs them anyway.
+            let is_one_value = item.is_quoted() && entry.node.text().is_none();
+            let check =
+                |text: &str| if is_one_value { any_text(text) } else { slips::unquoted_value(text, items.len() == 1) };
+            let Some(value) = reader.value(Some(item), check) else { continue };
             if !seen.insert(value.clone()) {
                 let hint = "keep one; to run the same thing twice, add a key such as `seed`";
                 reader.fault(item.span, format!("`{name}` has the value {value:?} twice"), hint);
@@ -96,7 +134,7 @@ impl<'a> MatrixReader<'a> {
             let mut row = Matrix::new();
             for entry in reader.entries(Some(item)) {
                 self.note_key(reader, entry);
-                row.insert(entry.key.clone(), reader.value(Some(&entry.node), any_text).unwrap_or_default());
+                row.insert(entry.key.clone(), value_in_row(reader, entry).unwrap_or_default());
             }
             if reader.faults > faults_before || reader.has_enough_problems() {
                 continue;
@@ -163,10 +201,59 @@ impl<'a> MatrixReader<'a> {
         Some(cells)
     }
 
+    /// Call it once the cells of the last matrix have been read without a fault.
+    pub(super) fn note_unused_keys(&mut self, reader: &mut Reader, job: &str) {
+        let used = std::mem::take(&mut reader.used_matrix_keys);
+        let mut unused = std::mem::take(&mut self.key_spans);
+        unused.retain(|key, _| !used.contains(key));
+        for (key, span) in &unused {
+            if let Some(job_key) = slips::key_of_job(key) {
+                let message = format!("`{key}` is inside the matrix, where it has no effect");
+                reader.fault(*span, message, format!("write `{job_key}` beside `matrix`, with the same indentation"));
+            }
+        }
+        self.unused_keys.insert(job.to_owned(), unused);
+    }
+
+    /// A sweep whose cells all train with one learning rate looks like any other. Call it once every job has been read.
+    pub(super) fn warn_of_equal_cells(&self, reader: &mut Reader, jobs: &[DeclaredJob]) {
+        let mut sweeps: BTreeMap<&str, Vec<&Matrix>> = BTreeMap::new();
+        let mut needs: HashMap<&str, HashSet<&String>> = HashMap::new();
+        for DeclaredJob { job, .. } in jobs {
+            if let Some(cell) = &job.cell {
+                sweeps.entry(job.declared_name()).or_default().push(&cell.matrix);
+                needs.entry(job.declared_name()).or_default().extend(&job.needs);
+            }
+        }
+        for (job, cells) in &sweeps {
+            let Some(unused) = self.unused_keys.get(*job) else { continue };
+            // A key that a needed job has too chooses among that job's cells.
+            let needed: Vec<&Matrix> =
+                needs[job].iter().filter_map(|need| Some(sweeps.get(need.as_str())?[0])).collect();
+            let has_effect =
+                |key: &&String| !unused.contains_key(*key) || needed.iter().any(|it| it.contains_key(*key));
+            let effective = cells[0].keys().filter(has_effect).map(String::as_str).collect();
+            let Some(key) = slips::key_without_effect(cells, &effective) else { continue };
+            let message = format!("job {job:?} never uses `{key}`, so cells that differ only in it do the same work");
+            let hint = if reader.params.contains_key(key) {
+                format!("write ${{{{ matrix.{key} }}}} in place of ${{{{ params.{key} }}}}")
+            } else {
+                format!("write ${{{{ matrix.{key} }}}} in its `command`; to repeat a run on purpose, write it in `env`")
+            };
+            reader.warnings.push(Problem::at(unused[key], message, hint));
+        }
+    }
+
     /// Call it once every job has been read.
-    pub(super) fn report_unused_replacements(&self, reader: &mut Reader) {
-        for MatrixKey { name, .. } in self.replacements {
-            if self.keys_seen.contains(name) || reader.has_enough_problems() {
+    pub(super) fn check_replacements(&self, reader: &mut Reader) {
+        for MatrixKey { name, values } in self.replacements {
+            if reader.has_enough_problems() {
+                return;
+            }
+            if self.keys_seen.contains(name) {
+                reader
+                    .problems
+                    .extend(values.iter().find_map(|value| self.slip_in_replacement(name, value, values.len())));
                 continue;
             }
             let hint = if reader.params.contains_key(name) {
@@ -179,4 +266,30 @@ impl<'a> MatrixReader<'a> {
             reader.problems.push(Problem::general(format!("--matrix names `{name}`, which no matrix has"), hint));
         }
     }
+
+    fn slip_in_replacement(&self, name: &str, value: &str, count: usize) -> Option<Problem> {
+        let hint = if value.split_once('=').is_some_and(|(key, _)| key != name && self.keys_seen.contains(key)) {
+            format!("each key needs a flag of its own: --matrix {name}=... --matrix {value}")
+        } else if slips::is_several_numbers(value) || (count == 1 && slips::is_range(value)) {
+            "list each value, with commas between; a value that is meant like this goes in the file, in quotes"
+                .to_owned()
+        } else {
+            return None;
+        };
+        Some(Problem::general(format!("--matrix would take {value:?} as one value of `{name}`"), hint))
+    }
+}
+
+fn value_in_row(reader: &mut Reader, Entry { key, node, .. }: &Entry) -> Option<String> {
+    if matches!(node.value, Value::List(_)) {
+        let hint = "to combine lists of values, write the matrix as a map, with no `- ` before its keys";
+        reader.fault(node.span, format!("in a list of cells, each cell has one value for `{key}`"), hint);
+        return None;
+    }
+    let quote_it =
+        |fault: Fault| Fault::new(fault.message, "write one value here, in straight quotes if it is meant like this");
+    let check = |text: &str| {
+        if node.is_quoted() { any_text(text) } else { slips::unquoted_value(text, false).map_err(quote_it) }
+    };
+    reader.value(Some(node), check)
 }

@@ -4,6 +4,7 @@ mod base;
 mod job;
 mod location;
 mod matrix;
+mod matrix_slips;
 mod needs;
 mod order;
 mod python;
@@ -95,6 +96,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     let root = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let fields = reader.fields(node, schema::WORKFLOW, "the workflow");
     read_params(reader, fields.get("params"), &options.params);
+    report_unknown_params(reader, fields.get("jobs"), &options.params);
     // Each is reported once, by `read_params`. A stand-in value lets the rest of the file be checked.
     for name in std::mem::take(&mut reader.unset_params) {
         reader.params.insert(name, "1".to_owned());
@@ -128,7 +130,8 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
             return None;
         }
     }
-    matrices.report_unused_replacements(reader);
+    matrices.check_replacements(reader);
+    matrices.warn_of_equal_cells(reader, &jobs);
     needs::name_needed_cells(reader, &mut jobs)?;
     let repository = |text: &str| match (options.check_repository)(text) {
         Ok(()) => Ok(text.to_owned()),
@@ -165,10 +168,21 @@ fn read_params(reader: &mut Reader, node: Option<&Node>, replacements: &[(String
     for (name, value) in replacements {
         if let Some(known) = reader.params.get_mut(name) {
             known.clone_from(value);
-        } else if !reader.has_enough_problems() {
-            let hint = reader::hint_for_unknown_param(name, &reader.params);
-            reader.problems.push(Problem::general(format!("--set names `{name}`, which is not a param"), hint));
         }
+    }
+}
+
+fn report_unknown_params(reader: &mut Reader, jobs: Option<&Node>, replacements: &[(String, String)]) {
+    for (name, _) in replacements {
+        if reader.params.contains_key(name) || reader.has_enough_problems() {
+            continue;
+        }
+        let hint = if matrix::is_swept(jobs, name) {
+            format!("it is a key of a matrix: write --matrix {name}=VALUE,VALUE")
+        } else {
+            reader::hint_for_unknown_param(name, &reader.params)
+        };
+        reader.problems.push(Problem::general(format!("--set names `{name}`, which is not a param"), hint));
     }
 }
 

@@ -8,7 +8,7 @@ use crate::cell::Matrix;
 use crate::problem::{Problem, Span};
 use crate::schema::{self, Table};
 use crate::suggestions::{nearest, suggest};
-use crate::template::{Constant, Template, Variable};
+use crate::template::{Constant, Template, Variable, mistyped_expression};
 use crate::values::{Fault, variable_name};
 use crate::yaml::{Entry, Node, Value};
 use crate::{fragment, limits};
@@ -21,6 +21,8 @@ pub(super) struct Reader {
     pub used_params: BTreeSet<String>,
     /// Of the cell that is being read.
     pub matrix: Matrix,
+    /// Those that an expression has named, in the job that is being read.
+    pub used_matrix_keys: BTreeSet<String>,
     /// The text that is being read goes to a shell.
     is_in_shell_command: bool,
     pub problems: Vec<Problem>,
@@ -137,10 +139,14 @@ impl Reader {
             if let Some(name) = names.iter().find(|name| **name == entry.key) {
                 fields.0.push((name, entry));
             } else if !self.has_enough_problems() {
-                if let Some(name) = nearest(&entry.key, &names) {
+                let near = nearest(&entry.key, &names);
+                if let Some(name) = near {
                     misspelt.push((name, entry));
                 }
-                let hint = suggest(&entry.key, names.iter().copied());
+                let hint = match schema::place_of(&entry.key) {
+                    Some(place) if near.is_none() => format!("it belongs {place}"),
+                    _ => suggest(&entry.key, names.iter().copied()),
+                };
                 self.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), hint);
             }
         }
@@ -187,6 +193,7 @@ impl Reader {
                 Constant::Param(name) => name,
                 Constant::Matrix(key) => {
                     let value = matrix_value(&self.matrix, key)?;
+                    self.used_matrix_keys.insert(key.to_owned());
                     count_size(&mut self.expanded_bytes, value.len())?;
                     return Ok(value);
                 }
@@ -203,6 +210,10 @@ impl Reader {
             Ok(value.as_str())
         });
         let template = self.check_size(node.span, template)?;
+        if let Some(name) = mistyped_expression(text).filter(|_| self.warnings.len() < limits::PROBLEMS) {
+            let message = format!("`{name}` stays plain text here, since it is not written as an expression");
+            self.warnings.push(Problem::at(node.span, message, format!("write ${{{{ {name} }}}}")));
+        }
         for variable in template.variables() {
             if let Variable::JobValue { job, name } = variable
                 && self.is_in_shell_command

@@ -84,7 +84,14 @@ impl Role {
             }
         }
         let helper = own.helper.or(defaults.helper).unwrap_or(false);
-        let restarts = reader.value(fields.get("restarts"), values::count).unwrap_or(0);
+        let restarts = match fields.get("restarts") {
+            Some(Node { value: Value::Map(_), span }) => {
+                let hint = "`failures` and `disruptions` go in the job's `restarts`, beside `roles`";
+                reader.fault(*span, "a role's `restarts` is a number, and only a helper has one", hint);
+                0
+            }
+            node => reader.value(node, values::count).unwrap_or(0),
+        };
         if let Some(entry) = fields.entry("restarts").filter(|_| restarts > 0 && !helper) {
             let hint = "set `restarts` on the job, which restarts the whole gang; or add `helper: true`";
             reader.fault(entry.key_span, "only a helper can restart alone", hint);

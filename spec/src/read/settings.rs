@@ -7,7 +7,9 @@ use serde_json::Value as Json;
 use super::reader::{Fields, Reader, any_text, some_text, word};
 use super::{Scope, base};
 use crate::base::Base;
+use crate::limits;
 use crate::model::{DEFAULT_ANNOTATIONS, Entrypoint, Settings};
+use crate::problem::Problem;
 use crate::suggestions::suggest;
 use crate::template::Template;
 use crate::values::{self, Fault};
@@ -87,6 +89,7 @@ impl Patch {
             }
             _ => values::variable_name(name),
         };
+        warn_of_keys_among_variables(reader, fields.get("env"));
         Self {
             // A faulty image still counts as given, so that it is not also reported as missing.
             image: present("image").map(|node| node.map(|node| base::read(reader, node, scope).unwrap_or_default())),
@@ -180,6 +183,20 @@ fn merge<T>(
         }
     }
     changes
+}
+
+/// A role's key that is indented too far becomes a variable. Only these are no likely names of variables.
+fn warn_of_keys_among_variables(reader: &mut Reader, env: Option<&Node>) {
+    for entry in env.into_iter().flat_map(Node::entries) {
+        if matches!(&*entry.key, "passEnv" | "entrypoint" | "workingDir") && reader.warnings.len() < limits::PROBLEMS {
+            let message = format!("`{}` is inside `env`, so it only sets a variable with that name", entry.key);
+            reader.warnings.push(Problem::at(
+                entry.key_span,
+                message,
+                "write it beside `env`, with the same indentation",
+            ));
+        }
+    }
 }
 
 fn unreserved_key(text: &str) -> Result<String, Fault> {

@@ -7,6 +7,7 @@ mod import_train_job;
 mod launchers;
 mod limits;
 mod matrices;
+mod matrix_slips;
 mod merging;
 mod refusals;
 mod typing;

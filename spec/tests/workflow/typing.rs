@@ -107,3 +107,13 @@ fn tabs_and_other_slips_are_named() {
     refused(CLEAN.replace("image: i", "image: a: b"), ":7: this is not valid YAML: mapping values are not allowed");
     refused(CLEAN.replace("image: i", "image: !env I"), "the tag !env has no meaning");
 }
+
+#[test]
+fn a_key_at_the_wrong_level_is_sent_to_its_place() {
+    let in_role = |keys: &str| with_job(&format!("roles: [{{name: x, image: i, {keys}}}]"));
+    refused(in_role("stallTimeout: 5m"), "it belongs in a job, beside `roles`");
+    refused(in_role("apt: [git]"), "it belongs in a role's `image`");
+    refused(in_role("restarts: {failures: 2}"), "go in the job's `restarts`");
+    refused(with_job("passEnv: [A]\nroles: [{name: x, image: i}]"), "it belongs in a role, or in the job's `defaults`");
+    assert!(read(in_role("env: {A: 1, passEnv: TOKEN}")).warnings[0].message.contains("`passEnv` is inside `env`"));
+}

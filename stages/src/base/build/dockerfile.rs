@@ -20,6 +20,8 @@ pub(crate) struct Dockerfile {
     pub(super) sources: Vec<String>,
     /// Whether a `RUN` mounts files of the context, of a stage or of an image.
     pub(super) mounts_files: bool,
+    /// The names in `args` that no `ARG` declares, and that engines do not read by themselves.
+    pub(super) undeclared_args: Vec<String>,
     /// In the text's order.
     edits: Vec<Edit>,
 }
@@ -101,7 +103,16 @@ impl Dockerfile {
             }
         }
         let mounts_files = needed.values().any(|inputs| inputs.mounts_files);
-        Ok(Self { settings: settings.clone(), text: text.clone(), parents, sources, mounts_files, edits })
+        let undeclared_args = undeclared_args(settings, &parsed.instructions);
+        Ok(Self {
+            settings: settings.clone(),
+            text: text.clone(),
+            parents,
+            sources,
+            mounts_files,
+            undeclared_args,
+            edits,
+        })
     }
 
     /// The text for the engine. Its last stage is the target, and it knows the parents by these names.
@@ -119,6 +130,21 @@ impl Dockerfile {
         }
         result + &self.text[copied_up_to..]
     }
+}
+
+fn undeclared_args(settings: &podwright_spec::Dockerfile, instructions: &[Instruction]) -> Vec<String> {
+    let mut declared = BTreeSet::new();
+    for instruction in instructions {
+        let instruction =
+            if let Instruction::Onbuild(trigger) = instruction { &trigger.instruction } else { instruction };
+        if let Instruction::Arg(argument) = instruction {
+            declared.extend(argument.arguments.value.split_whitespace().filter_map(|word| word.split('=').next()));
+        }
+    }
+    let is_the_engines = |name: &str| {
+        name.to_uppercase().ends_with("_PROXY") || name.starts_with("BUILDKIT_") || name == "SOURCE_DATE_EPOCH"
+    };
+    settings.args.keys().filter(|name| !declared.contains(name.as_str()) && !is_the_engines(name)).cloned().collect()
 }
 
 /// Adds the parent if it is new.
@@ -359,6 +385,13 @@ mod tests {
         assert_eq!(parent_names(&parse(text, None, &[]).unwrap()), ["cuda:12.1-ubuntu-arm64"]);
         let given = [("CUDA", "12.4"), ("OS", "rocky"), ("TARGETARCH", "undeclared")];
         assert_eq!(parent_names(&parse(text, None, &given).unwrap()), ["cuda:12.4-rocky-arm64"]);
+    }
+
+    #[test]
+    fn an_argument_that_nothing_declares_is_noticed() {
+        let given = ["CUDA", "CUDA_VERISON", "LATE", "OS", "https_proxy"].map(|name| (name, "1"));
+        let dockerfile = parse("ARG CUDA=12 OS\nFROM a\narg \\\n  LATE\n", None, &given).unwrap();
+        assert_eq!(dockerfile.undeclared_args, ["CUDA_VERISON"]);
     }
 
     #[test]

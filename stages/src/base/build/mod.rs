@@ -194,6 +194,12 @@ impl Stage for BuildBase {
                 // A parent's ONBUILD instructions may copy anything.
                 if inputs.parents.iter().any(|parent| parent.image.has_build_triggers()) {
                     sources.push(".".to_owned());
+                } else {
+                    for name in &dockerfile.undeclared_args {
+                        let file = &dockerfile.settings.name;
+                        self.context
+                            .warn(format!("{name} in `args` has no effect, since {file} has no line `ARG {name}`"));
+                    }
                 }
                 let (context, settings) = (Arc::clone(&self.context), dockerfile.settings.clone());
                 let files = blocking(move || BuildContext::scan(&context, &settings, &sources)).await?;

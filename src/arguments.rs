@@ -4,18 +4,22 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 use podwright_spec::{Backend, parse_duration, parse_quantity};
 
 const EXAMPLES: &str = "\
+A workflow (podwright.yaml) has jobs. Each launch of a job is a run, made of ranks: its processes,
+containers or pods. A job with a matrix has a run for each combination of values, called a cell.
+
 Examples:
   podwright init                        write a workflow for this folder
   podwright run                         run it on this machine
   podwright run --backend kubernetes    build, push and run it on the cluster
   podwright plan --set lr=0.1           say what that change would run, and why
+  podwright run --help                  show a command's options
 
-Exit status: 0 success, 1 a stage or job failed, 2 the workflow or the call is
-wrong, 130 interrupted.";
+Exit status: 0 success, 1 a build or a job failed, 2 the workflow or the command
+line is wrong, 130 interrupted.";
 
 /// From source folders to a running distributed job, with one file and one command.
 #[derive(Parser)]
@@ -28,27 +32,27 @@ pub(crate) struct Arguments {
 }
 
 #[derive(Args, Clone)]
-#[command(next_help_heading = "Common options (each also a PODWRIGHT_* variable)")]
+#[command(next_help_heading = "Common options (each is also a variable, such as PODWRIGHT_BACKEND)")]
 pub(crate) struct Common {
     /// The workflow file [default: podwright.yaml]
     #[arg(short, long, global = true, value_name = "FILE")]
     pub file: Option<PathBuf>,
-    /// Replace a param's value
+    /// Give one of the workflow's `params` another value; may be repeated
     #[arg(long, global = true, value_name = "NAME=VALUE")]
     pub set: Vec<String>,
-    /// Replace the values of a key, in every matrix that has it
+    /// Sweep these values for a key of a `matrix`; repeat it for other keys
     #[arg(long, global = true, value_name = "KEY=VALUE,...")]
     pub matrix: Vec<String>,
-    /// The repository that images are pushed to
+    /// The repository that images are pushed to, such as ghcr.io/acme/resnet
     #[arg(long, global = true, value_name = "REPO")]
     pub registry: Option<String>,
-    /// Where ranks run [default: local]
+    /// Where jobs run [default: the workflow's `backend`, or else local]
     #[arg(long, global = true, value_parser = backend())]
     pub backend: Option<Backend>,
-    /// The Kubernetes namespace
+    /// The Kubernetes namespace [default: the workflow's, or else the context's]
     #[arg(short, long, global = true, value_name = "NAME")]
     pub namespace: Option<String>,
-    /// The kubeconfig context
+    /// The kubeconfig context [default: the workflow's, or else the current one]
     #[arg(long, global = true, value_name = "NAME")]
     pub context: Option<String>,
     /// The cache's folder [default: $XDG_CACHE_HOME/podwright]
@@ -57,19 +61,19 @@ pub(crate) struct Common {
     /// Print only a JSON summary to stdout
     #[arg(long, global = true)]
     pub json: bool,
-    /// Print only ranks' output, warnings and errors
+    /// Print only the jobs' output, warnings and errors
     #[arg(short, long, global = true, conflicts_with = "verbose")]
     pub quiet: bool,
-    /// Also print builders' output and registry requests
+    /// Also print the build tools' output, registry requests and every cell of a sweep
     #[arg(short, long, global = true)]
     pub verbose: bool,
 }
 
 #[derive(Subcommand)]
 pub(crate) enum Command {
-    /// Build, patch, push and launch; follow the logs, and exit with the result
+    /// Build what has changed and run the jobs; show their logs, and exit with the result
     #[command(
-        after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run train -- --epochs 3\n  podwright run --backend kubernetes --locked --detach"
+        after_help = "Examples:\n  podwright run train --set lr=0.1 --replace\n  podwright run train -- --epochs 3\n  podwright run train --matrix lr=0.1,0.03\n  podwright run eval --from train\n  podwright run --backend kubernetes --locked --detach"
     )]
     Run(RunFlags),
     /// Run a job, and restart it in place on each saved edit
@@ -77,7 +81,7 @@ pub(crate) enum Command {
         after_help = "Examples:\n  podwright dev train --backend kubernetes\n  podwright dev train --stdin 0 -- --steps 10"
     )]
     Dev(DevFlags),
-    /// Build and push, then hand all jobs to a supervisor that outlives this command
+    /// Build, hand all jobs to a supervisor and return; they go on with the terminal closed
     #[command(
         after_help = "Examples:\n  podwright submit --backend kubernetes\n  podwright wait \"$(podwright submit)\"",
         mut_arg("detach", |flag| flag.hide(true))
@@ -97,7 +101,7 @@ pub(crate) enum Command {
     /// Say what `run` would do and why, changing nothing
     #[command(after_help = "Example:\n  podwright plan --backend kubernetes --set workers=8")]
     Plan(RunFlags),
-    /// Draw the stages, and mark those that are cached
+    /// Draw the builds and jobs with what each needs, and mark those that are cached
     #[command(after_help = "Example:\n  podwright graph --format dot | dot -Tsvg > graph.svg")]
     Graph {
         #[command(flatten)]
@@ -111,53 +115,59 @@ pub(crate) enum Command {
         after_help = "Examples:\n  podwright status --backend kubernetes\n  podwright status --job train --state failed --param lr=0.1"
     )]
     Status {
-        /// A run's or a submission's name, or a job's for its latest run
+        /// The name of a run or a submission; or of a job, for its latest run [default: list all]
         #[arg(conflicts_with_all = ["job", "state", "param"])]
         run: Option<String>,
         #[command(flatten)]
         filter: StatusFilter,
     },
-    /// Print a run's logs
-    #[command(after_help = "Example:\n  podwright logs resnet-train-3fa9c1d2-1 --role worker --follow")]
+    /// Print the logs of a run or a submission
+    #[command(
+        after_help = "Examples:\n  podwright logs train --tail 20\n  podwright logs resnet-train-3fa9c1d2-1 --role worker --follow",
+        mut_arg("run", or_submission)
+    )]
     Logs(LogFlags),
     /// Wait for a run or a submission to end, and exit with its result
-    #[command(after_help = "Example:\n  podwright wait resnet-train-3fa9c1d2-1 --backend kubernetes")]
+    #[command(
+        after_help = "Example:\n  podwright wait resnet-train-3fa9c1d2-1 --backend kubernetes",
+        mut_arg("run", or_submission)
+    )]
     Wait(RunName),
     /// Stop a run or a submission; the logs stay
-    #[command(after_help = "Example:\n  podwright cancel resnet-train-3fa9c1d2-1")]
+    #[command(after_help = "Example:\n  podwright cancel resnet-train-3fa9c1d2-1", mut_arg("run", or_submission))]
     Cancel(RunName),
-    /// Launch again exactly what a run recorded; builds nothing
+    /// Launch a run again, with the code and settings that it had; builds nothing
     #[command(after_help = "Example:\n  podwright rerun resnet-train-3fa9c1d2-1")]
     Rerun(RunName),
-    /// Run a command, or a shell, with a rank's variables and working directory
+    /// Run a command or a shell in a running rank, with its variables and working directory
     #[command(after_help = "Examples:\n  podwright exec train --rank 1\n  podwright exec train --all -- nvidia-smi")]
     Exec(ExecFlags),
-    /// Forward a port on loopback to a rank, across its restarts
+    /// Make a rank's port reachable on 127.0.0.1, also across restarts
     #[command(after_help = "Examples:\n  podwright forward train 6006\n  podwright forward train 9000:8000 --rank 2")]
     Forward(ForwardFlags),
-    /// Copy from a run's output folder, also after it has ended
+    /// Copy files from a run's output folder to this machine, also after the run has ended
     #[command(
         after_help = "Examples:\n  podwright download train checkpoints/latest\n  podwright download train --code --to ran"
     )]
     Download(DownloadFlags),
-    /// Pin base tags to digests in podwright.lock
+    /// Pin each base image's tag to its digest, in podwright.lock
     #[command(after_help = "Example:\n  podwright lock && git add podwright.lock")]
     Lock {
-        /// Move the pins to what the tags name now
+        /// Move the pins to the images that the tags name now
         #[arg(long)]
         update: bool,
     },
-    /// Write a workflow for this folder
+    /// Write a first podwright.yaml for the project in this folder
     #[command(after_help = "Example:\n  podwright init && podwright run")]
     Init,
-    /// Convert a Kubeflow job into a workflow, to stdout
+    /// Convert a Kubeflow job into a workflow, and print that
     #[command(after_help = "Example:\n  podwright import pytorchjob.yaml > podwright.yaml")]
     Import {
-        /// A PyTorchJob, TFJob, MPIJob or JAXJob; `-` is stdin
+        /// A file with a TrainJob, PyTorchJob, TFJob, MPIJob or JAXJob; `-` is stdin
         #[arg(value_name = "FILE")]
         manifest: PathBuf,
     },
-    /// Trim the cache and remove old finished runs
+    /// Free space: trim the cache, and remove old finished runs and submissions
     #[command(
         after_help = "Examples:\n  podwright gc --max-size 5Gi\n  podwright gc --backend kubernetes --older-than 2d"
     )]
@@ -175,16 +185,16 @@ pub(crate) enum Command {
 
 #[derive(Args, Default)]
 pub(crate) struct BuildFlags {
-    /// The jobs, to which those that they need are added [default: all]
+    /// The jobs or cells; the jobs that they need are included [default: all]
     #[arg(value_name = "JOB")]
     pub jobs: Vec<String>,
-    /// Run the builders again, even if their results are cached
+    /// Build again, even what is cached
     #[arg(long)]
     pub rebuild: bool,
-    /// Exit with 2 if a base is not pinned in podwright.lock
+    /// Exit with 2 if a base image is not pinned in podwright.lock
     #[arg(long)]
     pub locked: bool,
-    /// Also write the images to this folder
+    /// Also write the images to this folder, as an OCI layout
     #[arg(long, value_name = "DIR")]
     pub oci_layout: Option<PathBuf>,
 }
@@ -196,16 +206,16 @@ pub(crate) struct RunFlags {
     /// Launch the named jobs again, even if they have succeeded
     #[arg(long)]
     pub rerun: bool,
-    /// Take over that run's output folder
+    /// Start in this earlier run's output folder, to go on from its checkpoints
     #[arg(long, value_name = "RUN")]
     pub resume: Option<String>,
-    /// Let a finished run stand in for a needed job [default: its latest success]
+    /// Use a finished run in place of a needed job; without =RUN, its latest success
     #[arg(long, value_name = "JOB[=RUN]")]
     pub from: Vec<String>,
-    /// First cancel each job's other live runs
+    /// First cancel each job's other runs that are still going
     #[arg(long)]
     pub replace: bool,
-    /// Return once the last jobs are launched
+    /// Return once the last jobs are launched; `submit` does not wait for earlier ones either
     #[arg(long)]
     pub detach: bool,
     /// Words to append to the named jobs' commands
@@ -217,19 +227,19 @@ pub(crate) struct RunFlags {
 pub(crate) struct DevFlags {
     /// The job or cell [default: the only one]
     pub job: Option<String>,
-    /// Free the ranks' places after this long with no program running and no edit, or with `dev` gone
+    /// Give up the pods and GPUs after this long with no program running and no edit, or with `dev` closed
     #[arg(long, value_name = "AGE", default_value = "30m", value_parser = idle_time)]
     pub idle: Duration,
     /// Give this rank the terminal, for a debugger
     #[arg(long, value_name = "RANK")]
     pub stdin: Option<usize>,
-    /// Let a finished run stand for a needed job
+    /// Use a finished run in place of a needed job; without =RUN, its latest success
     #[arg(long, value_name = "JOB[=RUN]")]
     pub from: Vec<String>,
-    /// Take over that run's output folder
+    /// Start in this earlier run's output folder, to go on from its checkpoints
     #[arg(long, value_name = "RUN")]
     pub resume: Option<String>,
-    /// Exit with 2 if a base is not pinned in podwright.lock
+    /// Exit with 2 if a base image is not pinned in podwright.lock
     #[arg(long)]
     pub locked: bool,
     /// Words to append to the job's command
@@ -239,7 +249,7 @@ pub(crate) struct DevFlags {
 
 #[derive(Args)]
 pub(crate) struct RunName {
-    /// A run's name, or a job's for its latest run
+    /// The name of a run, as `status` lists it; or of a job, for its latest run
     pub run: String,
 }
 
@@ -250,13 +260,13 @@ pub(crate) struct LogFlags {
     /// Keep printing until the run ends
     #[arg(long)]
     pub follow: bool,
-    /// Only these ranks
+    /// Only these ranks, by number, such as 0,2
     #[arg(long, value_delimiter = ',')]
     pub rank: Vec<usize>,
-    /// Only these roles
+    /// Only the ranks of these roles
     #[arg(long, value_delimiter = ',')]
     pub role: Vec<String>,
-    /// This attempt, counted from 1 [default: the latest]
+    /// This attempt: 1 is the first, and each restart adds one [default: the latest]
     #[arg(long)]
     pub attempt: Option<u32>,
     /// Only each rank's last N lines
@@ -271,10 +281,10 @@ pub(crate) struct LogFlags {
 pub(crate) struct ExecFlags {
     #[command(flatten)]
     pub name: RunName,
-    /// The rank
+    /// The rank's number
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub rank: usize,
-    /// Every rank, with each line prefixed
+    /// Run it in every rank, and begin each line with the rank's name
     #[arg(long, conflicts_with = "rank", requires = "command")]
     pub all: bool,
     /// The program and its arguments [default: a shell]
@@ -286,10 +296,10 @@ pub(crate) struct ExecFlags {
 pub(crate) struct ForwardFlags {
     #[command(flatten)]
     pub name: RunName,
-    /// The rank's port, after this machine's if that differs; a LOCAL of 0 takes any that is free
+    /// The rank's port. LOCAL is the port on this machine: by default the same, and 0 takes a free one
     #[arg(value_name = "[LOCAL:]PORT", value_parser = ports)]
     pub ports: Ports,
-    /// The rank
+    /// The rank's number
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub rank: usize,
 }
@@ -312,7 +322,7 @@ pub(crate) struct DownloadFlags {
     /// Only list the files
     #[arg(long, conflicts_with = "to")]
     pub list: bool,
-    /// Take the workspaces that it ran, in place of its output
+    /// Copy the code that the run had, in place of its output
     #[arg(long)]
     pub code: bool,
 }
@@ -338,7 +348,7 @@ pub(crate) struct Param {
 
 #[derive(Args)]
 pub(crate) struct GcFlags {
-    /// Remove what was last used, or finished, longer ago than this
+    /// Remove what was last used, or finished, longer ago than this, such as 12h or 7d
     #[arg(long, value_name = "AGE", default_value = "14d", value_parser = age)]
     pub older_than: Duration,
     /// Then trim the cache, and the local runs, to this size each
@@ -347,7 +357,7 @@ pub(crate) struct GcFlags {
     /// Remove everything that is not in use, whatever its age
     #[arg(long, conflicts_with_all = ["older_than", "max_size"])]
     pub all: bool,
-    /// Also remove the output folders of removed local runs
+    /// Also remove the output folders of removed local runs, with their checkpoints
     #[arg(long)]
     pub outputs: bool,
     /// Only say what would be removed
@@ -439,6 +449,10 @@ impl Arguments {
     }
 }
 
+fn or_submission(name: Arg) -> Arg {
+    name.help("The name of a run or a submission, as `status` lists it; or of a job, for its latest run")
+}
+
 fn backend() -> impl TypedValueParser<Value = Backend> {
     PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown"))
 }
@@ -452,7 +466,7 @@ fn ports(text: &str) -> Result<Ports, &'static str> {
 }
 
 fn param(text: &str) -> Result<Param, &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE")?;
+    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as lr=0.1")?;
     Ok(Param { name: name.trim().to_owned(), value: value.to_owned() })
 }
 

@@ -219,7 +219,7 @@ impl Invocation {
             Some(backend) => Ok(Some(backend)),
             None => {
                 let hint = suggest(word, Backend::WORDS.iter().copied());
-                Err(Failure::misuse(format!("PODWRIGHT_BACKEND is {word:?}"), hint))
+                Err(Failure::misuse(format!("PODWRIGHT_BACKEND is {word:?}, which is not a backend"), hint))
             }
         }
     }
@@ -253,6 +253,22 @@ impl Invocation {
         };
         let own_image = Some(self.own_image_source());
         connect(kind, BackendSettings { context, namespace, own_image, ..BackendSettings::default() }).await.explained()
+    }
+
+    /// The flags with which a later command finds the runs of this one.
+    pub(crate) fn flags_to_find_runs(&self, kind: Backend) -> String {
+        if !capabilities(kind).is_cluster {
+            return String::new();
+        }
+        let mut flags = format!(" --backend {kind}");
+        for (flag, value) in
+            [(CommonFlag::Context, &self.flags.context), (CommonFlag::Namespace, &self.flags.namespace)]
+        {
+            if let Some(value) = value {
+                flags += &format!(" {} {value}", flag.name());
+            }
+        }
+        flags
     }
 
     /// For a command whose backend has no cluster.

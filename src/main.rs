@@ -86,7 +86,10 @@ fn run_command(command: Command, invocation: &Invocation) -> i32 {
     let runtime = match start_threads() {
         Ok(runtime) => runtime,
         Err(error) => {
-            let failure = Failure::new(format!("cannot start: {error}"), "check `ulimit -a`");
+            let failure = Failure::new(
+                format!("cannot start threads: {error}"),
+                "check the limits on processes and memory with `ulimit -a`",
+            );
             return conclude(invocation, summary, Err(failure.into()));
         }
     };

@@ -21,7 +21,7 @@ pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn 
     if let Some(error) = crate::dev::run_task(arguments) {
         return Err(error);
     }
-    let not_for_users = || Error::misuse("this command is Podwright's own", "see `podwright --help`");
+    let not_for_users = || Error::misuse("this command is only for Podwright's internal use", "see `podwright --help`");
     let [task, location, subject] = arguments else { return Err(not_for_users()) };
     if task == SERVE_TASK {
         return serve_standard_streams(Path::new(location), Path::new(subject));

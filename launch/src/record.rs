@@ -212,9 +212,9 @@ impl Cause {
         let event = match (self.fault, self.exit_code) {
             (Fault::Exit, Some(code)) => format!("exited with code {code}"),
             (Fault::Exit, None) => "failed".to_owned(),
-            (Fault::InvalidValues, _) => "left $PODWRIGHT_VALUES unusable".to_owned(),
+            (Fault::InvalidValues, _) => "wrote an invalid $PODWRIGHT_VALUES file".to_owned(),
             (Fault::OutOfMemory, _) => "ran out of memory".to_owned(),
-            (Fault::StorageLimit, _) => "passed its limit on disk space".to_owned(),
+            (Fault::StorageLimit, _) => "exceeded its limit on disk space".to_owned(),
             (Fault::Stalled, _) => format!(
                 "fell silent first, and no rank wrote a line for the stallTimeout of {}",
                 limit(gang.policy.stall_timeout_seconds)

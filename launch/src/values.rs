@@ -22,7 +22,7 @@ pub(crate) fn parse_values(bytes: &[u8]) -> Result<Values, InvalidValues> {
         let start = &text[..text.floor_char_boundary(MOST_VALUES_BYTES)];
         let last_line = start.lines().last().unwrap_or_default();
         let place = last_line.split_once('=').map_or_else(String::new, |(name, _)| format!(", at {:?}", excerpt(name)));
-        return Err(InvalidValues(format!("the file passes the limit of 4 KiB{place}")));
+        return Err(InvalidValues(format!("the file exceeds the limit of 4 KiB{place}")));
     }
     let mut values = Values::new();
     for (line, number) in text.replace("\r\n", "\n").split(['\n', '\r']).zip(1..) {
@@ -93,7 +93,7 @@ mod tests {
             (b"=1", "line 1 has the name \"\""),
             (b"a=1\nb=\xe9", "line 2 is not UTF-8 text: \"b="),
             (b"\xff\xfea\0=\x001\0", "line 1 is not UTF-8"),
-            (&[fills_the_file.as_bytes(), b"x"].concat(), "passes the limit of 4 KiB, at \"big\""),
+            (&[fills_the_file.as_bytes(), b"x"].concat(), "exceeds the limit of 4 KiB, at \"big\""),
         ];
         for (bytes, expected) in cases {
             let InvalidValues(fault) = parse_values(bytes).unwrap_err();

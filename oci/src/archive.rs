@@ -86,10 +86,10 @@ fn each_named(path: &Path, mut visit: impl FnMut(&Path, &mut Entry) -> io::Resul
     let visit_within_limits = |entry: &mut Entry| {
         count += 1;
         if count > MOST_ENTRIES {
-            return Err(io::Error::other(format!("it passes the limit of {MOST_ENTRIES} entries")));
+            return Err(io::Error::other(format!("it exceeds the limit of {MOST_ENTRIES} entries")));
         }
         if entry.path_bytes().len() + entry.link_name_bytes().map_or(0, |name| name.len()) > LONGEST_NAME {
-            return Err(io::Error::other(format!("it passes the limit of {LONGEST_NAME} bytes in a name")));
+            return Err(io::Error::other(format!("it exceeds the limit of {LONGEST_NAME} bytes in a name")));
         }
         visit(&tidy(&entry.path()?), entry)
     };

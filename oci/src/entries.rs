@@ -18,7 +18,7 @@ struct LimitedReader<'a> {
 impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         if self.position > self.limit.get() {
-            return Err(io::Error::other("an entry's header passes the limit of 1 MiB"));
+            return Err(io::Error::other("an entry's header exceeds the limit of 1 MiB"));
         }
         let count = self.inner.read(buffer)?;
         self.position += count as u64;

@@ -102,7 +102,7 @@ pub(crate) fn read_limited(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     reader.take(DOCUMENT_LIMIT + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > DOCUMENT_LIMIT {
-        return Err(io::Error::other("a document passes the limit of 8 MiB"));
+        return Err(io::Error::other("a document exceeds the limit of 8 MiB"));
     }
     Ok(bytes)
 }

@@ -183,7 +183,7 @@ impl<'a> Builder<'a> {
         }
         if self.nodes > limits::NODES || self.bytes > limits::EXPANDED_BYTES {
             let message =
-                format!("with its aliases expanded, the file passes the limit of {} values or 16 MiB", limits::NODES);
+                format!("with its aliases expanded, the file exceeds the limit of {} values or 16 MiB", limits::NODES);
             return Err(Problem::at(span, message, "use fewer aliases inside anchors"));
         }
         Ok(())

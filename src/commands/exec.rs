@@ -97,7 +97,9 @@ async fn on_one_rank(
     match with_input(vec![session.stdin], running).await {
         Ok((exit_code, (), ())) => exit_code.explained(),
         Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(BROKEN_PIPE),
-        Err(error) => Err(Failure::new(format!("cannot write the command's output: {error}"), "")),
+        Err(error) => {
+            Err(Failure::new(format!("cannot write the command's output: {error}"), "check where it is redirected to"))
+        }
     }
 }
 

@@ -159,7 +159,7 @@ fn check_filter(RunRecord { run, status }: &RunRecord, flags: &LogFlags) -> Resu
     match flags.attempt.filter(|attempt| !(1..=status.attempt).contains(attempt)) {
         Some(attempt) => Err(Failure::misuse(
             format!("run {} has no attempt {attempt}", run.name),
-            format!("it has had {}", counted(status.attempt as usize, "attempt")),
+            format!("its attempts run from 1 to {}", counted(status.attempt as usize, "attempt")),
         )),
         None => Ok(()),
     }

@@ -123,7 +123,7 @@ fn check_resume(
     } else if backend.output_folder(run).is_none() || (record.status.is_finished() && !backend.has_output(run)) {
         ("it has no output folder".to_owned(), "on Kubernetes, only runs with `storage` have one")
     } else if capabilities(run.gang().backend).is_cluster && run.gang().storage != workflow.storage {
-        ("its output is on another `storage`".to_owned(), "use the storage that it had")
+        ("its output is on another `storage`".to_owned(), "set `storage` back to what that run had")
     } else if !record.status.is_finished() && !replaces {
         ("it is still running".to_owned(), "add --replace to cancel it first")
     } else {
@@ -186,7 +186,10 @@ fn failures(stages: &[Report]) -> Result<(), Fatal> {
     }
     for (job, count) in failed_cells.into_iter().filter(|(_, count)| *count > MOST_CELLS_EXPLAINED) {
         let message = format!("{} of {job} failed", counted(count - MOST_CELLS_EXPLAINED, "more cell"));
-        failures.push(Failure::new(message, "`podwright status RUN` gives a run's cause, and --json every cell's"));
+        failures.push(Failure::new(
+            message,
+            "`podwright status RUN` says why a run failed, and --json does so for every cell",
+        ));
     }
     if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
 }

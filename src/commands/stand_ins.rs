@@ -184,9 +184,9 @@ fn check_usable(
     } else if has_folder && !backend.has_output(run) {
         ("its output folder has been removed".to_owned(), "name another run, or run the job again")
     } else if let Some(successor) = successor {
-        (format!("run {} has taken over its output folder", successor.run.name), "name that run")
+        (format!("run {} has taken over its output folder", successor.run.name), "give --from that run instead")
     } else if reads_storage && run.gang().storage != workflow.storage {
-        ("its output is not on this workflow's `storage`".to_owned(), "use the storage that it had")
+        ("its output is not on this workflow's `storage`".to_owned(), "set `storage` back to what that run had")
     } else {
         return Ok(());
     };

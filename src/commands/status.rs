@@ -74,7 +74,7 @@ pub(super) async fn list(invocation: &Invocation, filter: &StatusFilter, summary
         return Ok(());
     }
     if records.is_empty() {
-        invocation.terminal.progress(if is_empty { "there are no runs" } else { "no run fits the filter" });
+        invocation.terminal.progress(if is_empty { "there are no runs" } else { "no run matches the filter" });
     } else {
         invocation.terminal.print(&run_table(&records));
     }

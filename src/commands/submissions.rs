@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use podwright_engine::{Failure, Outcome};
 use podwright_launch::{
     Backend, JobProgress, Observer, RunFilter, RunRecord, RunState, Submission, SubmissionRecord, Submitted,
-    cancel_submission, capabilities, outlast_outage,
+    cancel_submission, outlast_outage,
 };
 use podwright_spec::Backend as BackendKind;
 use podwright_stages::{Explain, failure_of};
@@ -35,9 +35,9 @@ pub(super) fn announce(invocation: &Invocation, submitted: &Submitted, kind: Bac
         ));
     }
     let what = if submitted.is_new { "submitted" } else { "attached to the live submission of" };
-    let flag = if capabilities(kind).is_cluster { format!(" --backend {kind}") } else { String::new() };
+    let flags = invocation.flags_to_find_runs(kind);
     let jobs = counted(submission.jobs.len(), "job");
-    terminal.progress(&format!("{what} {jobs}; `podwright wait {name}{flag}` waits for the result"));
+    terminal.progress(&format!("{what} {jobs}; `podwright wait {name}{flags}` waits for the result"));
     if !invocation.json {
         terminal.print(&format!("{name}\n"));
     }
@@ -122,8 +122,12 @@ pub(super) async fn describe(
         }
     }
     if status.is_finished() && status.state() != RunState::Succeeded && failures.is_empty() {
-        let ending = if status.is_cancelled() { "was cancelled" } else { "failed" };
-        failures.push(Failure::new(format!("submission {} {ending}", submission.name), ""));
+        let ending = match status.state() {
+            RunState::Cancelled => "was cancelled",
+            _ => "failed",
+        };
+        let hint = "submitting it again runs only the jobs that have not succeeded";
+        failures.push(Failure::new(format!("submission {} {ending}", submission.name), hint));
     }
     Ok(failures)
 }

@@ -85,7 +85,7 @@ impl LockFile {
         if unpinned.is_empty() {
             return Ok(());
         }
-        let message = format!("--locked, but podwright.lock does not pin {}", some_of(&unpinned));
+        let message = format!("--locked was given, but podwright.lock does not pin {}", some_of(&unpinned));
         Err(Failure::misuse(message, "run `podwright lock`"))
     }
 

@@ -205,7 +205,7 @@ fn slow_a_download_survives_its_pod_and_a_killed_one_leaves_none_running() {
     let mut download = cluster.spawn("download job --to copy --json");
     wait_for_bytes(wait_for_bytes(8 << 20).metadata().unwrap().len() + (8 << 20));
     cluster.kubectl("delete pods -l podwright.io/storage --wait=false");
-    let received = download.finish().ok().says("taking up the copy again").summary().0["download"]["bytes"].as_u64();
+    let received = download.finish().ok().says("resuming the copy").summary().0["download"]["bytes"].as_u64();
     assert!(received.unwrap() < 512 << 20);
     assert_eq!(cluster.path("copy/large").metadata().unwrap().len(), 512 << 20);
     reach::assert_output_arrived(&cluster, "copy");

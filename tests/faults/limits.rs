@@ -71,7 +71,7 @@ fn names_in_a_layer_that_would_fill_the_memory_are_refused() {
         site.describe("{host}/base:1", "dest: /opt/code", "")
             .attempt_in_little_memory()
             .exits(1)
-            .says("passes the limit");
+            .says("exceeds the limit");
     }
 }
 

@@ -105,7 +105,7 @@ fn an_interrupt_cancels_the_run() {
 #[test]
 fn a_rank_whose_keeper_is_killed_fails_and_leaves_nothing() {
     let project = script_job("", 1, "echo $$ >$HOME/pid; kill -KILL $PPID; sleep 600");
-    project.run("run").exits(1).says("its keeper process was killed");
+    project.run("run").exits(1).says("the Podwright process that watched it was killed");
     let pid = std::fs::read_to_string(project.outside("home/pid")).unwrap();
     crate::harness::eventually("the rank's end", || (!is_alive(pid.trim())).then_some(()));
 }

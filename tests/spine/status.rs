@@ -41,7 +41,7 @@ fn the_table_has_the_newest_first_and_a_column_for_each_param_that_differs() {
     assert_eq!(field_of_runs(&project, "", "/params/tag"), ["0.10", "0.30", "0.20"]);
     assert_eq!(field_of_runs(&project, "--state failed,running", "/params/tag"), ["0.30"]);
     assert_eq!(field_of_runs(&project, "--job job --param tag=0.20 --param same=1", "/state"), ["succeeded"]);
-    project.run("status --job other").ok().says("no run fits");
+    project.run("status --job other").ok().says("no run matches");
     project.run("status --param tag").exits(2).says("NAME=VALUE");
 }
 

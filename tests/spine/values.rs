@@ -50,7 +50,7 @@ fn a_missing_malformed_or_oversized_value_is_an_error_that_names_the_job_and_the
     project.run("run").exits(1).says("job eval reads the value `x`, which job prepare did not write").says("`xx`");
     for (values, fault) in [
         ("x=1\nloss: 3\n".to_owned(), "line 2 has no `=`: \"loss: 3\""),
-        (format!("x=1\nbig={}", "7".repeat(4096)), "passes the limit of 4 KiB, at \"big\""),
+        (format!("x=1\nbig={}", "7".repeat(4096)), "exceeds the limit of 4 KiB, at \"big\""),
     ] {
         project.write("code/values", values);
         let output = project.run("run --json").exits(1).says("job prepare failed: rank 0").says(fault);

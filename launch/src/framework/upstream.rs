@@ -64,10 +64,13 @@ pub(crate) fn check_upstream(run: &Run) -> Result<(), Error> {
         // The workflow was checked for both faults, but a run that stands in may have had other needs.
         if found.is_empty() || (found.len() > 1 && !matches!(variable, Variable::JobCells(_))) {
             let message = format!(
-                "job {reader} reads job {job}, and the runs that it needs were built on {} runs of that",
+                "job {reader} reads from one run of job {job}, but the run that stands in was launched after {} of them",
                 found.len()
             );
-            return Err(Error::misuse(message, "choose a run for --from that had the needs that its job has now"));
+            return Err(Error::misuse(
+                message,
+                "give --from a run that was launched with the `needs` that its job has now",
+            ));
         }
         if let Variable::JobValue { name, .. } = variable
             && value(run, job, name).is_none()

@@ -112,7 +112,7 @@ impl Download<'_> {
             if before != (result.received_bytes, queue.len()) {
                 progressed_at = Instant::now();
                 if error.is_transient() {
-                    (self.warn)(format!("{error}; taking up the copy again"));
+                    (self.warn)(format!("{error}; resuming the copy"));
                 }
             }
             if !error.is_transient() || progressed_at.elapsed() > GIVE_UP_WITHOUT_PROGRESS {

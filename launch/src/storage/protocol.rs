@@ -126,7 +126,7 @@ pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> io::Result<T> {
 /// A buffer for a length that the other side has named.
 pub(super) fn buffer_for(length: u32) -> io::Result<Vec<u8>> {
     if length as usize > LONGEST_MESSAGE {
-        return Err(io::Error::other("a message passes the limit of 16 MiB"));
+        return Err(io::Error::other("a message exceeds the limit of 16 MiB"));
     }
     Ok(vec![0; length as usize])
 }

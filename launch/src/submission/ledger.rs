@@ -217,7 +217,7 @@ impl Ledger {
             Some(record) if record.status.state() == RunState::Succeeded => Decision::Reuse(record),
             Some(record) => Decision::Attach(record),
             None if progress.state == RunState::Pending => Decision::Launch(LaunchReason::NoEarlierRun),
-            None => return Err(Error::new(format!("run {name} of job {job} has been removed"), "submit again")),
+            None => return Err(Error::new(format!("run {name} of job {job} has been removed"), "submit it again")),
         };
         if matches!(decision, Decision::Reuse(_)) {
             self.note(job, JobProgress { state: RunState::Succeeded, ..progress.clone() });
@@ -308,7 +308,7 @@ impl Ledger {
             match attempt().await {
                 Ok(value) => return value,
                 Err(error) if !has_warned => {
-                    self.observer.warn(format!("{error}; no job begins until that has passed"));
+                    self.observer.warn(format!("{error}; no job begins until that works again"));
                     has_warned = true;
                 }
                 Err(_) => {}

@@ -90,7 +90,7 @@ impl Listing {
             self.text_bytes += text.len();
         }
         if self.items.len() == MAX_ITEMS || self.text_bytes > MAX_TEXT_BYTES {
-            let message = format!("it passes the limit of {MAX_ITEMS} folders and links, or of 256 MiB of names");
+            let message = format!("it exceeds the limit of {MAX_ITEMS} folders and links, or of 256 MiB of names");
             return Err(io::Error::other(message));
         }
         Ok(())

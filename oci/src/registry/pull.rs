@@ -143,7 +143,7 @@ impl Documents for Remote {
 
     async fn config(&self, descriptor: &Descriptor) -> Result<Vec<u8>, Error> {
         if descriptor.size > DOCUMENT_LIMIT {
-            return Err(Error::malformed("its configuration passes the limit of 8 MiB"));
+            return Err(Error::malformed("its configuration exceeds the limit of 8 MiB"));
         }
         self.retrying(|| self.blob(descriptor).map_ok(Vec::from).try_concat()).await
     }

@@ -81,7 +81,7 @@ impl Reply {
             let mut bytes = Vec::new();
             while let Some(chunk) = self.chunk().await? {
                 if (bytes.len() + chunk.len()) as u64 > most_bytes {
-                    let message = format!("{}: the reply passes the limit of {} MiB", self.label, most_bytes >> 20);
+                    let message = format!("{}: the reply exceeds the limit of {} MiB", self.label, most_bytes >> 20);
                     return Err(Error::new(message, "check that this is a container registry"));
                 }
                 bytes.extend_from_slice(&chunk);

@@ -29,7 +29,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, scope: &Scope, matrices: 
             reader.fault(
                 node.span,
                 "`maxParallel` counts cells, and this job has no `matrix`",
-                "remove it, or add one",
+                "remove `maxParallel`, or add a `matrix`",
             );
         }
         return vec![read_settings(reader, entry, &fields, scope, faults_before)];
@@ -187,7 +187,7 @@ fn check_processes(reader: &mut Reader, job: &Job) {
             0 if job.ranks.iter().filter(|rank| !rank.helper).count() == 1 => {
                 ("this MPI job has no slot to compute in", "add workers, or give rank 0 `processes`")
             }
-            count if count > MOST_PROCESSES => ("`processes` passes the limit of 4096", "use more replicas"),
+            count if count > MOST_PROCESSES => ("`processes` exceeds the limit of 4096", "use more replicas"),
             2.. if !rank.helper && matches!(job.policy.framework, Framework::Tensorflow | Framework::Jax) => {
                 ("TensorFlow and JAX run one process in each pod", "use `replicas` for more")
             }

@@ -178,7 +178,7 @@ impl<'a> MatrixReader<'a> {
         let count = keys.iter().fold(rows.len(), |count, key| count.saturating_mul(key.values.len()));
         if count > limits::CELLS - self.cells_made {
             let size = if count == usize::MAX { "too many to count".to_owned() } else { count.to_string() };
-            let message = format!("the workflow passes the limit of {} cells: this matrix has {size}", limits::CELLS);
+            let message = format!("the workflow exceeds the limit of {} cells: this matrix has {size}", limits::CELLS);
             reader.fault(span, message, "sweep fewer values at once, or list only the cells that you want");
             return None;
         }

@@ -125,7 +125,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
             jobs.push(DeclaredJob { job, span: entry.key_span });
         }
         if ranks > limits::RANKS_IN_WORKFLOW {
-            let message = format!("the workflow passes the limit of {} ranks", limits::RANKS_IN_WORKFLOW);
+            let message = format!("the workflow exceeds the limit of {} ranks", limits::RANKS_IN_WORKFLOW);
             reader.fault(entry.key_span, message, "split it into several workflows");
             return None;
         }

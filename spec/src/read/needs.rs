@@ -75,7 +75,7 @@ pub(super) fn name_needed_cells(reader: &mut Reader, jobs: &mut [DeclaredJob]) -
             }
             pairs += cells.len();
             if pairs > limits::NEEDED_CELLS {
-                let message = format!("the workflow passes the limit of {} needs of cells", limits::NEEDED_CELLS);
+                let message = format!("the workflow exceeds the limit of {} needs between cells", limits::NEEDED_CELLS);
                 let hint = "each cell needs every cell that agrees with it; share a key, or put a plain job in between";
                 reader.fault(*span, message, hint);
                 return None;

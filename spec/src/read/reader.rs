@@ -316,7 +316,7 @@ fn matrix_value<'a>(matrix: &'a Matrix, key: &str) -> Result<&'a str, Fault> {
 fn count_size(total: &mut usize, bytes: usize) -> Result<(), Fault> {
     *total += bytes;
     if *total > limits::EXPANDED_BYTES {
-        let message = "with its params and overrides expanded, the workflow passes the limit of 16 MiB";
+        let message = "with its params and overrides expanded, the workflow exceeds the limit of 16 MiB";
         return Err(Fault::new(message, "keep long texts in a workspace's files"));
     }
     Ok(())

@@ -37,7 +37,7 @@ impl RoleSettings {
 }
 
 fn too_many_ranks() -> values::Fault {
-    let message = format!("the job passes the limit of {} ranks", limits::RANKS_IN_JOB);
+    let message = format!("the job exceeds the limit of {} ranks", limits::RANKS_IN_JOB);
     values::Fault::new(message, "run more `processes` in each pod")
 }
 
@@ -98,7 +98,7 @@ impl Role {
         }
         let items = reader.items(fields.get("overrides"));
         if let Some(extra) = items.get(limits::OVERRIDES_IN_ROLE) {
-            let message = format!("the role passes the limit of {} overrides", limits::OVERRIDES_IN_ROLE);
+            let message = format!("the role exceeds the limit of {} overrides", limits::OVERRIDES_IN_ROLE);
             reader.fault(extra.span, message, "cover many ranks with one, as `index: 0-99`");
             return None;
         }

@@ -29,7 +29,7 @@ fn aliases_cannot_multiply_without_bound() {
 #[test]
 fn params_cannot_multiply_without_bound() {
     let text = with_job(&format!("roles: [{{name: x, image: i, command: '{}'}}]", "${{ params.lr }}".repeat(100)));
-    refused(text.replace("0.10", &"x".repeat(500_000)), "passes the limit of 16 MiB");
+    refused(text.replace("0.10", &"x".repeat(500_000)), "exceeds the limit of 16 MiB");
 }
 
 #[test]
@@ -103,5 +103,5 @@ fn roles_cannot_multiply_a_list_of_workspaces_without_bound() {
         vec![&*name; 1_000].join(","),
         roles.join(",")
     );
-    refused(with_job(&keys).replace("{a: {path", &format!("{{{name}: {{path")), "passes the limit of 16 MiB");
+    refused(with_job(&keys).replace("{a: {path", &format!("{{{name}: {{path")), "exceeds the limit of 16 MiB");
 }

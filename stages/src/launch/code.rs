@@ -80,7 +80,12 @@ fn workspace_layers(config: &[u8]) -> Vec<usize> {
 }
 
 async fn fetch(session: &Session, name: &str) -> Result<(Remote, Image), Failure> {
-    let unknown = || Failure::new(format!("the run's record names the image {name:?}, which has no digest"), "");
+    let unknown = || {
+        Failure::new(
+            format!("the run's record names the image {name:?}, which has no digest"),
+            "pull that image to see its code",
+        )
+    };
     let (repository, digest) = name.split_once('@').ok_or_else(unknown)?;
     let remote = session.client.for_pull(&repository.parse().map_err(|_| unknown())?);
     let manifest = remote.manifest(digest.parse().map_err(|_| unknown())?).await.explained()?;

@@ -28,8 +28,25 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
             format!("run {name} is still running"),
             format!("`podwright wait {name}{backend_flag}` follows it, and `podwright cancel` ends it"),
         )),
-        (RunState::Failed, None) => Some(Failure::new(format!("run {name} failed"), "")),
+        (RunState::Failed, None) => Some(Failure::new(
+            format!("run {name} failed"),
+            format!("`podwright logs {name}{backend_flag}` shows its output"),
+        )),
         (RunState::Cancelled, _) => Some(Failure::new(format!("run {name} was cancelled"), "")),
+    }
+}
+
+fn setting_to_change(fault: Fault) -> Option<&'static str> {
+    match fault {
+        Fault::OutOfMemory => Some("raise `memory` in the role's `resources`, or have the program use less"),
+        Fault::StorageLimit => Some("raise `ephemeral-storage` in the role's `resources`, or write to a volume"),
+        Fault::Stalled => Some("if it was at work in silence, raise `stallTimeout`, or have it print its progress"),
+        Fault::CannotStart => {
+            Some("check the role's `image` and `command`, and what it mounts or takes variables from")
+        }
+        Fault::StartTimeout => Some("check that a node can run the role, or raise the job's `startTimeout`"),
+        Fault::Timeout => Some("raise the job's `timeout`; --resume RUN goes on in that run's output folder"),
+        _ => None,
     }
 }
 
@@ -44,7 +61,7 @@ fn remedy(gang: &Gang, cause: &Cause) -> Option<String> {
         return Some("`fatalExitCodes` has this code, so the gang does not restart".to_owned());
     }
     if cause.fault.kind() != FaultKind::Disruption {
-        return None;
+        return setting_to_change(cause.fault).map(str::to_owned);
     }
     Some(match gang.policy.restarts {
         Restarts::Total(_) => "`restarts: {disruptions: 10}` restarts the gang after a disruption like this".to_owned(),

@@ -21,7 +21,8 @@ pub fn run_submission_task<R: Observer + Progress + 'static>(
     task: &SubmissionTask,
     reporter: &Arc<R>,
 ) -> Result<(), Failure> {
-    let cannot_start = |error| Failure::new(format!("cannot start the supervisor: {error}"), "");
+    let cannot_start =
+        |error| Failure::new(format!("cannot start the supervisor: {error}"), "check that TMPDIR is writable");
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(cannot_start)?;
     // The engine wants a store, although launch stages keep nothing that matters in it.
     let scratch = tempfile::tempdir().map_err(cannot_start)?;

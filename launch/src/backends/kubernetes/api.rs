@@ -117,7 +117,7 @@ impl Cluster {
 
     fn unavailable(&self, action: &str, cause: &str) -> Error {
         let message = format!("cannot {action}: the API server at {} is unavailable: {cause}", self.address);
-        Error::transient(message, "check the cluster and --context")
+        Error::transient(message, "check the network, any VPN, and --context; `kubectl get pods` should work")
     }
 
     pub(super) fn explain(&self, action: &str, error: &kube::Error) -> Error {
@@ -156,7 +156,9 @@ impl Cluster {
                 }
                 Denial::NoSuchServiceAccount => refused("check `kubernetes.serviceAccount`"),
                 Denial::NoSuchPriorityClass => refused("check `priorityClass` against `kubectl get priorityclasses`"),
-                Denial::MissingRight => refused("the account needs the rights in deploy/rbac.yaml"),
+                Denial::MissingRight => {
+                    refused("ask the cluster's administrator for the rights in Podwright's deploy/rbac.yaml")
+                }
             },
             404 => refused("check --namespace"),
             _ => refused("check the role's `pod`, `volumes` and `tolerations`; `podwright render` shows the objects"),
@@ -205,7 +207,7 @@ impl Cluster {
     fn missing_right(&self, subresource: &str) -> Error {
         Error::misuse(
             format!("the account lacks the right to `get` and `create` {subresource} in namespace {}", self.namespace),
-            "bind it to the Role `podwright-reach` of deploy/rbac.yaml",
+            "ask the cluster's administrator for the Role `podwright-reach` of Podwright's deploy/rbac.yaml",
         )
     }
 

@@ -38,7 +38,7 @@ impl AttemptObjects {
         let files = framework::shared_files(run, &addresses);
         if files.values().map(String::len).sum::<usize>() > CONFIG_MAP_LIMIT - 1024 {
             if files.iter().max_by_key(|(_, text)| text.len()).is_some_and(|(name, _)| framework::is_cells_file(name)) {
-                let message = format!("the list of cells that job {} reads passes a ConfigMap's 1 MiB", run.plan.job);
+                let message = format!("the list of cells that job {} reads exceeds a ConfigMap's 1 MiB", run.plan.job);
                 return Err(Error::misuse(message, "sweep fewer cells, or have each write fewer values"));
             }
             let message = format!("the host list of job {} does not fit a ConfigMap", run.plan.job);

@@ -149,7 +149,9 @@ impl RankFolder {
         let exit = match recorded {
             Some(exit) => exit,
             None if has_keeper => return Some(self.live_status(id, grace)),
-            None => Exit { at: 0, ..Exit::without_code(Fault::Deleted, "its keeper process was killed") },
+            None => {
+                Exit { at: 0, ..Exit::without_code(Fault::Deleted, "the Podwright process that watched it was killed") }
+            }
         };
         let state = exit.fault.map_or(RankState::Succeeded, |fault| RankState::Failed(fault.0));
         let mut status = RankStatus {

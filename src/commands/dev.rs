@@ -7,7 +7,7 @@ use podwright_launch::{RankTerminal, capabilities};
 use podwright_spec::{Job, RunLocation, Workflow};
 use podwright_stages::{DevHost, DevOptions, Goal, Launching, Request, Session, develop};
 
-use super::pipeline::launch_request;
+use super::request::launch_request;
 use crate::arguments::{BuildFlags, DevFlags, RunFlags};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;

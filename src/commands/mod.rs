@@ -10,6 +10,7 @@ mod init;
 mod left_out_cells;
 mod logs;
 mod pipeline;
+mod request;
 mod runs;
 mod stand_ins;
 mod status;

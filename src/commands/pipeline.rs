@@ -5,132 +5,17 @@ use std::io::Write;
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Outcome as StageOutcome, Report};
-use podwright_launch::{Backend, RunRecord, RunState, capabilities};
-use podwright_spec::{Backend as BackendKind, Job, RunLocation, Workflow, declared_name};
-use podwright_stages::{Goal, Launching, Outcome, Request, Session, execute};
+use podwright_launch::{RunState, capabilities};
+use podwright_spec::{Backend as BackendKind, declared_name};
+use podwright_stages::{Goal, Outcome, Request, Session, execute};
 
-use super::left_out_cells::warn_of_left_out_cells;
-use super::{runs, show, stand_ins, submissions};
+use super::request::{build_request, launch_request};
+use super::{show, submissions};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::fatal::Fatal;
-use crate::invocation::{Invocation, own_program};
+use crate::invocation::Invocation;
 use crate::summary::{JobSummary, RenderedObjects, Summary};
 use crate::terminal::{cell_of_stage, counted, draw_graph, fold_graph, fold_stages, stage_table};
-
-fn request(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<Request, Fatal> {
-    request_for(invocation, invocation.workflow()?, flags, summary)
-}
-
-fn request_for(
-    invocation: &Invocation,
-    workflow: Workflow,
-    flags: BuildFlags,
-    summary: &mut Summary,
-) -> Result<Request, Fatal> {
-    summary.workflow = Some(workflow.name.clone());
-    Ok(Request {
-        jobs: workflow.select(&flags.jobs)?.into_iter().cloned().collect(),
-        goal: Goal::Build,
-        only_plan: false,
-        registry: invocation.registry(&workflow)?,
-        oci_layout: flags.oci_layout.map(|folder| std::path::absolute(&folder).unwrap_or(folder)),
-        locked: flags.locked,
-        rebuild: flags.rebuild,
-        cache_dir: invocation.cache_dir()?,
-        state_dir: invocation.state_dir()?,
-        program: own_program(),
-        environment: invocation.environment.clone(),
-        reporter: Arc::clone(&invocation.terminal) as _,
-        cancel: invocation.interrupt.clone(),
-        workflow,
-    })
-}
-
-pub(super) async fn launch_request(
-    invocation: &Invocation,
-    mut flags: RunFlags,
-    summary: &mut Summary,
-) -> Result<Request, Fatal> {
-    let mut workflow = invocation.workflow()?;
-    workflow.append_arguments(&mut flags.build.jobs, &flags.arguments)?;
-    let names = flags.build.jobs.clone();
-    let mut request = request_for(invocation, workflow, flags.build, summary)?;
-    let workflow = &request.workflow;
-    let kind = invocation.backend_kind(workflow)?;
-    if flags.from.is_empty() {
-        workflow.check_for(capabilities(kind).needs(), &request.jobs)?;
-    }
-    let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
-    let mut stand_ins = BTreeMap::new();
-    if !flags.from.is_empty() {
-        let selection = stand_ins::select(workflow, &names, &flags.from, &*backend, &invocation.terminal).await?;
-        workflow.check_for(capabilities(kind).needs(), &selection.jobs)?;
-        request.jobs = selection.jobs;
-        stand_ins = selection.stand_ins;
-    }
-    let mut resume = None;
-    if let Some(name) = &flags.resume {
-        let record = runs::load(invocation, &*backend, kind, name).await?;
-        check_resume(&record, workflow, &request.jobs, flags.replace, &*backend)?;
-        resume = Some(record);
-    }
-    if flags.detach {
-        check_detach(&request.jobs)?;
-    }
-    if flags.replace {
-        warn_of_left_out_cells(&workflow.name, &request.jobs, &*backend, &invocation.terminal).await?;
-    }
-    let mut rerun = HashSet::new();
-    if flags.rerun {
-        rerun.extend(workflow.named(&names)?.into_iter().map(|job| job.name.clone()));
-    }
-    let launching = Launching { kind, backend, rerun, resume, stand_ins, replace: flags.replace, detach: flags.detach };
-    Ok(Request { goal: Goal::Launch(Arc::new(launching)), ..request })
-}
-
-/// Once the command has returned, nothing would start the cells that wait for a slot.
-fn check_detach(jobs: &[Job]) -> Result<(), Failure> {
-    let needed: HashSet<&String> = jobs.iter().flat_map(|job| &job.needs).collect();
-    let mut counts: BTreeMap<&str, usize> = BTreeMap::new();
-    for job in jobs {
-        *counts.entry(job.declared_name()).or_default() += 1;
-    }
-    for job in jobs.iter().filter(|job| !needed.contains(&job.name)) {
-        let name = job.declared_name();
-        let limit = job.cell.as_ref().and_then(|cell| cell.max_parallel);
-        if let Some(limit) = limit.filter(|limit| counts[name] > *limit as usize) {
-            let message =
-                format!("--detach cannot keep the {} cells of {name} to `maxParallel: {limit}`", counts[name]);
-            return Err(Failure::misuse(message, "`podwright submit` starts each in its turn, and returns at once"));
-        }
-    }
-    Ok(())
-}
-
-fn check_resume(
-    record: &RunRecord,
-    workflow: &Workflow,
-    jobs: &[Job],
-    replaces: bool,
-    backend: &dyn Backend,
-) -> Result<(), Failure> {
-    let run = &record.run;
-    let (fault, hint) = if run.plan.workflow != workflow.name || !jobs.iter().any(|job| job.name == run.plan.job) {
-        (
-            format!("it is a run of {}/{}", run.plan.workflow, run.plan.job),
-            "name a run of one of the jobs that are launched",
-        )
-    } else if backend.output_folder(run).is_none() || (record.status.is_finished() && !backend.has_output(run)) {
-        ("it has no output folder".to_owned(), "on Kubernetes, only runs with `storage` have one")
-    } else if capabilities(run.gang().backend).is_cluster && run.gang().storage != workflow.storage {
-        ("its output is on another `storage`".to_owned(), "set `storage` back to what that run had")
-    } else if !record.status.is_finished() && !replaces {
-        ("it is still running".to_owned(), "add --replace to cancel it first")
-    } else {
-        return Ok(());
-    };
-    Err(Failure::misuse(format!("cannot resume {}: {fault}", run.name), hint))
-}
 
 /// Runs the stages and puts their results in the summary.
 async fn perform(request: Request, summary: &mut Summary) -> Result<Outcome, Fatal> {
@@ -225,7 +110,7 @@ pub(super) async fn submit(invocation: &Invocation, flags: RunFlags, summary: &m
 }
 
 pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let request = request(invocation, flags, summary)?;
+    let request = build_request(invocation, flags, summary)?;
     let outcome = perform_and_report(invocation, request, summary).await?;
     let mut printed = HashSet::new();
     for image in outcome.jobs.iter().flat_map(|job| job.images.iter().flatten()) {
@@ -237,7 +122,7 @@ pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &
 }
 
 pub(super) async fn render(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let request = Request { goal: Goal::Render, ..request(invocation, flags, summary)? };
+    let request = Request { goal: Goal::Render, ..build_request(invocation, flags, summary)? };
     request.workflow.check_for(capabilities(BackendKind::CLUSTER).needs(), &request.jobs)?;
     let manifests = perform_and_report(invocation, request, summary).await?.manifests;
     if invocation.json {
@@ -292,7 +177,7 @@ pub(super) async fn graph(
 }
 
 pub(super) async fn lock(invocation: &Invocation, update: bool, summary: &mut Summary) -> Result<(), Fatal> {
-    let request = Request { only_plan: true, ..request(invocation, BuildFlags::default(), summary)? };
+    let request = Request { only_plan: true, ..build_request(invocation, BuildFlags::default(), summary)? };
     let pins = podwright_stages::lock(request, update).await?;
     for pin in &pins {
         invocation.terminal.progress(&format!(

@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
-use podwright_launch::{Backend, RunFilter, RunRecord, SubmissionRecord, capabilities};
+use podwright_launch::{Backend, RunFilter, RunRecord, SubmissionPhase, SubmissionRecord, capabilities};
 use podwright_spec::{Backend as BackendKind, declared_name, names_job};
 use podwright_stages::Explain;
 
 use crate::invocation::Invocation;
+use crate::terminal::counted;
 
 const MOST_CHOICES_SHOWN: usize = 8;
 
@@ -108,6 +109,22 @@ async fn runs_of_job(
         return Err(no_such_run(kind, name, ""));
     }
     let mut records = backend.list(RunFilter { workflow: workflow.as_deref(), job: Some(job) }).await.explained()?;
+    let to_come = runs_to_come(backend, workflow.as_deref(), typed).await?;
+    if let Some(RunsToCome { submission, .. }) = to_come.first()
+        && !records.iter().any(|record| names_job(typed, &record.run.plan.job))
+    {
+        let flags = invocation.flags_to_find_runs(kind);
+        return Err(Failure::misuse(
+            format!("job {typed} has no run yet: submission {submission} has not come to it"),
+            format!("`podwright wait {submission}{flags}` waits for all its jobs"),
+        ));
+    }
+    for RunsToCome { submission, count } in to_come {
+        invocation.terminal.warning(&format!(
+            "submission {submission} has yet to begin {} of {typed}; this command takes only runs that exist",
+            counted(count, "run")
+        ));
+    }
     if records.is_empty() {
         let owner = workflow.map_or_else(|| "any workflow".to_owned(), |workflow| format!("workflow {workflow}"));
         return Err(no_such_run(kind, name, &format!(", and none of a job {job:?} of {owner}")));
@@ -125,6 +142,24 @@ async fn runs_of_job(
             format!("name one: {}", choices(&owners)),
         )),
     }
+}
+
+struct RunsToCome {
+    submission: String,
+    count: usize,
+}
+
+/// A user who has just submitted a job may mean these, and would be given the runs of last week.
+async fn runs_to_come(backend: &dyn Backend, workflow: Option<&str>, typed: &str) -> Result<Vec<RunsToCome>, Failure> {
+    let mut to_come = Vec::new();
+    for SubmissionRecord { submission, status } in backend.submissions().list(workflow).await.explained()? {
+        let count =
+            submission.jobs.iter().filter(|job| names_job(typed, job) && !status.jobs.contains_key(*job)).count();
+        if count > 0 && status.phase == SubmissionPhase::Running {
+            to_come.push(RunsToCome { submission: submission.name.clone(), count });
+        }
+    }
+    Ok(to_come)
 }
 
 /// The first few, and how many more.

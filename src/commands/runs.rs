@@ -8,7 +8,6 @@ use podwright_launch::{
     Backend, CallerVariables, LaunchOptions, Observer, RunRecord, RunRequest, RunState, SuperviseOptions,
     launch_and_wait, look_up, supervise,
 };
-use podwright_spec::names_job;
 use podwright_stages::{Explain, failure_of};
 
 use super::find::{Target, find_all};
@@ -17,7 +16,6 @@ use super::{status, submissions};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
 use crate::summary::Summary;
-use crate::terminal::counted;
 
 /// Bounds the connections that a very wide sweep takes.
 const RUNS_AT_ONCE: usize = 1024;
@@ -78,7 +76,6 @@ pub(super) async fn wait(invocation: &Invocation, name: &str, summary: &mut Summ
         Target::Cells(records) => records,
         Target::Submission(record) => return submissions::wait(invocation, &*backend, record, summary).await,
     };
-    warn_of_cells_to_come(invocation, &*backend, name, &records).await?;
     let records = supervise_all(&backend, records, &supervise_options(invocation)).await?;
     conclude(invocation, &records, &*backend, summary)
 }
@@ -90,7 +87,6 @@ pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Su
         Target::Cells(records) => records,
         Target::Submission(record) => return submissions::cancel(invocation, &backend, record, summary).await,
     };
-    warn_of_cells_to_come(invocation, &*backend, name, &records).await?;
     let options = supervise_options(invocation);
     options.cancel.cancel();
     let records = supervise_all(&backend, records, &options).await?;
@@ -100,29 +96,6 @@ pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Su
             RunState::Cancelled => format!("run {} is cancelled", run.name),
             state => format!("run {} had already {state}", run.name),
         });
-    }
-    Ok(())
-}
-
-/// A job's name stands for runs that exist, which may not be what a user who has just submitted it means.
-async fn warn_of_cells_to_come(
-    invocation: &Invocation,
-    backend: &dyn Backend,
-    name: &str,
-    records: &[RunRecord],
-) -> Result<(), Failure> {
-    let Some(RunRecord { run, .. }) = records.first().filter(|first| first.run.name != name) else { return Ok(()) };
-    let typed = name.strip_prefix(&format!("{}/", run.plan.workflow)).unwrap_or(name);
-    for record in backend.submissions().list(Some(&run.plan.workflow)).await.explained()? {
-        let is_to_come = |job: &&String| names_job(typed, job) && !record.status.jobs.contains_key(*job);
-        let count = record.submission.jobs.iter().filter(is_to_come).count();
-        if count > 0 && !record.status.is_finished() {
-            invocation.terminal.warning(&format!(
-                "submission {} has yet to begin {} of {typed}; name the submission to include what has not begun",
-                record.submission.name,
-                counted(count, "run")
-            ));
-        }
     }
     Ok(())
 }

@@ -82,7 +82,10 @@ fn a_thousand_cells_are_stored_and_cancelled() {
     let filler: Vec<String> = (0..400).map(|_| format!("{:06x}${{{{ matrix.x }}}}", rng.u32(..1 << 24))).collect();
     let job = json!({"matrix": {"x": Vec::from_iter(0..1000)}, "maxParallel": 1});
     let cluster = script_job(job, json!({"env": {"FILLER": filler.concat()}}), IDLE);
-    let name = name_in(&cluster.summary("submit"));
+    let flags = format!("--backend kubernetes --namespace {}", cluster.namespace);
+    let submitted = cluster.run(&format!("submit --json {flags}")).ok();
+    let name = name_in(&submitted.summary());
+    submitted.says(&format!("`podwright wait {name} {flags}`"));
     assert!(cluster.objects("configmaps -l podwright.io/submission").len() > 2);
     running_pod(&cluster, 1);
 

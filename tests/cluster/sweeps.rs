@@ -43,6 +43,11 @@ fn values_need_no_storage_no_root_and_no_writable_image() {
     let cluster =
         pipeline(json!({"spec": {"containers": [{"name": "main", "securityContext": context}]}})).on_cluster();
     assert_values_arrived(&cluster.run("run --json").ok());
+
+    cluster.replace("podwright.yaml", "printf", "exit 1; printf").replace("podwright.yaml", "echo", "true; echo");
+    let again = cluster.run("run eval --from train --json").ok();
+    assert_eq!((again.summary().ran(), again.log("eval[lr=0.10]/r-0")[0]), (vec!["launch:eval[lr=0.10]"], TEXT));
+    cluster.run("status eval").ok().says(&format!("from: train[lr=0.10]={}", again.summary().run("train[lr=0.10]")));
 }
 
 #[test]

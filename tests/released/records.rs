@@ -87,6 +87,9 @@ impl<'a> StoredRuns<'a> {
             let status = self.project.summary(&format!("status {}", self.name(job)));
             assert_has_fields(&status.0["jobs"][job], &released, job, Value::eq);
         }
+        // They have no params, and the tables must do without.
+        self.project.run("status --state failed").ok().says(self.name("broken")).never_says(self.name("train"));
+        self.project.run(&format!("status {}", self.name("train"))).ok().says("command").says("started: ");
         let logs = |job: &str, flags: &str| self.project.run(&format!("logs {} {flags}", self.name(job))).ok();
         assert_eq!(logs("train", "").log("train/worker-1"), ["worker 1 of 2 read vocabulary"]);
         assert_eq!(logs("broken", "--attempt 1").log("broken/worker-0"), ["worker 0 of 1 fails in attempt 1"]);

@@ -173,6 +173,22 @@ fn cancel_also_stops_what_has_not_begun() {
 }
 
 #[test]
+fn a_jobs_name_does_not_lead_to_an_old_run_in_silence_while_a_new_one_is_to_come() {
+    let project = pipeline(&["hold-prepare"]);
+    let first = submit(&project, "");
+    project.run("logs report").exits(2).says(&format!("submission {first} has not come to it"));
+    unmark(&project, "hold-prepare");
+    project.run(&format!("wait {first}")).ok();
+    project.run("download report --list").ok().never_says("has yet to begin");
+
+    let second = submit(project.write("../home/hold-prepare", ""), "--rerun");
+    for command in ["download report --list", "logs report", "status report", "wait report"] {
+        project.run(command).ok().says(&format!("submission {second} has yet to begin 1 run of report"));
+    }
+    project.run(&format!("cancel {second}")).ok();
+}
+
+#[test]
 fn commands_that_submit_at_once_launch_each_job_once() {
     let project = pipeline(&["hold-prepare"]);
     let names = [(); 3].map(|()| project.spawn("submit --json")).map(|mut it| name_in(&it.finish().ok().summary()));

@@ -57,6 +57,7 @@ fn a_value_stays_as_typed_and_only_a_new_one_launches() {
 
     project.run("run --matrix rl=1").exits(2).says("--matrix names `rl`").says("did you mean `lr`?");
     project.run("run --matrix lr=1,,2").exits(2).says("has an empty value");
+    project.run("run --matrix lr=1 --matrix lr=2").exits(2).says("names `lr` twice");
     project.run("run train[lr=7]").exits(2).says("there is no cell");
 }
 

@@ -52,7 +52,7 @@ pub(super) fn read(reader: &mut Reader, entry: &Entry, folder: Option<&Path>) ->
         reader.warnings.push(Problem::at(entry.key_span, message, hint));
     }
     let is_project = [PYPROJECT, SETUP, "poetry.lock"].iter().any(|file| Path::new(&requirements).ends_with(file));
-    if let Some(choice) = choice.filter(|_| !is_project) {
+    if let Some(choice) = choice.filter(|_| !is_project && folder.is_some()) {
         let message = format!("`{}` chooses among a project's dependencies, and {requirements} is a list", choice.key);
         reader.fault(choice.key_span, message, "set `requirements: pyproject.toml`, or list `-e .[EXTRA]` in the file");
     }

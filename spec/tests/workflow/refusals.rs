@@ -118,3 +118,9 @@ fn all_faults_come_at_once_in_the_order_of_their_lines() {
         ["7", "9", "10", "11"]
     );
 }
+
+#[test]
+fn a_wrong_path_is_not_also_blamed_on_the_extras() {
+    let text = with_job("roles: [{name: x, image: i}]").replace("path: src", "path: absent, python: {extras: [gpu]}");
+    refused(text, "cannot open \"absent\"");
+}

@@ -92,7 +92,7 @@ pub(crate) enum Command {
         after_help = "Examples:\n  podwright build --registry ghcr.io/acme/resnet\n  podwright build --oci-layout images"
     )]
     Build(BuildFlags),
-    /// Build, then print the Kubernetes objects; needs no cluster
+    /// Build, then print the Kubernetes objects or Slurm's batch script; needs no cluster
     #[command(after_help = "Example:\n  podwright render train | kubectl create --dry-run=server -f -")]
     Render(BuildFlags),
     /// Check the workflow file
@@ -434,7 +434,8 @@ impl Arguments {
             Command::Run(_) | Command::Dev(_) | Command::Submit(_) | Command::Plan(_) | Command::Graph { .. } => {
                 &CommonFlag::ALL
             }
-            Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
+            Command::Build(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
+            Command::Render(_) => &[File, Set, Matrix, Registry, Backend, CacheDir],
             Command::Validate => &[File, Set, Matrix, Registry, Backend],
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
                 &[File, Set, Backend, Namespace, Context]

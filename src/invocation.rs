@@ -9,7 +9,7 @@ use std::sync::Arc;
 use podwright_engine::Failure;
 use podwright_launch::{BackendSettings, capabilities, connect};
 use podwright_spec::{Backend, MatrixKey, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
-use podwright_stages::{Explain, check_image, check_repository};
+use podwright_stages::{Explain, ProgramSearch, check_image, check_repository};
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{Common, CommonFlag};
@@ -76,9 +76,13 @@ fn check_each_key_once(flags: &[MatrixKey]) -> Result<(), Failure> {
 
 /// A setting of the file that no flag or variable replaces. To go on without it would be to look in the wrong place.
 fn required<T: Clone>(setting: &Setting<T>, flag: CommonFlag) -> Result<Option<T>, Failure> {
+    required_or(setting, &format!("pass {}", flag.name()))
+}
+
+fn required_or<T: Clone>(setting: &Setting<T>, remedy: &str) -> Result<Option<T>, Failure> {
     setting.clone().map_err(|problems| {
         let message = format!("cannot tell where the runs are: {problems}");
-        Failure::misuse(message, format!("correct that, or pass {}", flag.name()))
+        Failure::misuse(message, format!("correct that, or {remedy}"))
     })
 }
 
@@ -243,6 +247,10 @@ impl Invocation {
             self.warn_of_cluster_flags(kind);
             return connect(kind, self.machine_settings()?).await.explained();
         }
+        if capabilities(kind).has_batch_jobs {
+            self.warn_of_cluster_flags(kind);
+            return connect(kind, self.slurm_settings(location)?).await.explained();
+        }
         let context = match self.flag_or_variable(&self.flags.context, "PODWRIGHT_CONTEXT") {
             Some(context) => Some(context),
             None => required(&location.context, CommonFlag::Context)?,
@@ -271,7 +279,24 @@ impl Invocation {
         flags
     }
 
-    /// For a command whose backend has no cluster.
+    fn slurm_settings(&self, location: &RunLocation) -> Result<BackendSettings, Failure> {
+        let setting = |variable: &str, of_file: &Setting<String>| match self.variable(variable) {
+            Some(value) => Ok(Some(value.to_owned())),
+            None => required_or(of_file, &format!("set {variable}")),
+        };
+        let search = ProgramSearch::new(own_program(), &self.environment);
+        let find_program = move |architecture: &str| {
+            search.find(architecture).map_err(|failure| podwright_launch::Error::new(failure.message, failure.hint))
+        };
+        Ok(BackendSettings {
+            host: setting("PODWRIGHT_SLURM_HOST", &location.slurm_host)?,
+            root: setting("PODWRIGHT_SLURM_ROOT", &location.slurm_root)?,
+            find_program: Some(Arc::new(find_program)),
+            ..self.machine_settings()?
+        })
+    }
+
+    /// For a command whose backend is not Kubernetes.
     fn warn_of_cluster_flags(&self, kind: Backend) {
         for flag in [CommonFlag::Namespace, CommonFlag::Context] {
             if self.flags.has(flag) {

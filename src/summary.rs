@@ -84,6 +84,11 @@ pub(crate) struct JobSummary {
     /// Why a submitted job failed, where no run says.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub error: Option<String>,
+    #[serde(rename = "slurmJob", skip_serializing_if = "Option::is_none")]
+    pub slurm_job: Option<u64>,
+    /// Slurm's reason, while the job is in its queue.
+    #[serde(rename = "waitsFor", skip_serializing_if = "Option::is_none")]
+    pub waits_for: Option<String>,
     #[serde(skip)]
     pub is_on_cluster: bool,
     /// Why the run failed.
@@ -281,7 +286,7 @@ impl JobSummary {
         let output = backend.output_folder(run);
         for rank in &mut ranks {
             let name = || run.instance_name(status.rank_id(rank.rank));
-            rank.pod = capabilities.is_cluster.then(name);
+            rank.pod = capabilities.has_pods.then(name);
             rank.container = (capabilities.delivery == Delivery::LoadedImage).then(name);
             if gang.shape(rank.rank).settings.command != gang.shape(0).settings.command {
                 rank.command = run.command(rank.rank, output.as_deref());
@@ -292,6 +297,7 @@ impl JobSummary {
                 rank.exit_code = result.exit_code;
             }
         }
+        let batch_job = backend.batch_job(run);
         let stand_ins = run.upstream.iter().filter(|(_, upstream)| upstream.stood_in);
         Self {
             matrix: run.plan.cell.as_ref().map(|cell| cell.matrix.clone()).unwrap_or_default(),
@@ -309,6 +315,8 @@ impl JobSummary {
             finished: status.finished.map(timestamp),
             is_restarting: is_restarting(status),
             error: None,
+            slurm_job: batch_job.as_ref().map(|job| job.id),
+            waits_for: batch_job.and_then(|job| job.waits_for),
             is_on_cluster: capabilities.is_cluster,
             output,
             git: run.git.clone().map(|git| GitSummary { commit: git.commit, dirty: git.dirty }),

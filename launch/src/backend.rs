@@ -7,11 +7,12 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::future::BoxFuture;
-use podwright_spec::BackendNeeds;
+use podwright_spec::{BackendNeeds, SlurmRuntime, Workflow};
 use serde_json::Value;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
+use crate::bundle::BundleStore;
 use crate::caller_variables::CallerVariables;
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession};
@@ -20,6 +21,7 @@ use crate::observer::{LineBuffer, Observer};
 use crate::plan::SupervisorImage;
 use crate::rank::{LastWrite, RankId, RankStatus};
 use crate::record::{Run, RunRecord, RunStatus};
+use crate::retention::{SweepOptions, Swept};
 use crate::storage::{Storage, StorageOptions};
 use crate::submission::SubmissionStore;
 
@@ -30,9 +32,12 @@ pub const INTERNAL_COMMAND: &str = "internal";
 #[derive(Clone, Copy)]
 pub struct Capabilities {
     pub delivery: Delivery,
-    /// Whether ranks and records are in a cluster, and not on this machine. Only then do `storage` and the
-    /// `kubernetes` section apply.
+    /// Whether ranks and records are in a cluster, and not on this machine.
     pub is_cluster: bool,
+    /// Whether ranks are pods. Only then do `storage` and the `kubernetes` section apply.
+    pub has_pods: bool,
+    /// Whether a gang waits in a queue as one batch job. Only then do the `slurm` settings apply.
+    pub has_batch_jobs: bool,
     /// Whether a detached run's supervisor runs from an image.
     pub needs_supervisor_image: bool,
 }
@@ -40,17 +45,27 @@ pub struct Capabilities {
 /// How the code reaches the ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
-    /// As files in the state folder.
+    /// As files, with no image.
     Files,
     /// As an image that is loaded into a container engine.
     LoadedImage,
     /// As an image in a registry.
     PushedImage,
+    /// As an image that is sent to the backend's [`BundleStore`].
+    SentImage,
 }
 
 impl Capabilities {
+    /// With what the workflow's own settings change.
+    pub fn with(mut self, workflow: &Workflow) -> Self {
+        if self.has_batch_jobs && workflow.slurm.runtime == SlurmRuntime::None {
+            self.delivery = Delivery::Files;
+        }
+        self
+    }
+
     pub fn needs(self) -> BackendNeeds {
-        BackendNeeds { command: self.delivery == Delivery::Files, storage_for_outputs: self.is_cluster }
+        BackendNeeds { command: self.delivery == Delivery::Files, storage_for_outputs: self.has_pods }
     }
 }
 
@@ -68,6 +83,23 @@ pub struct BackendSettings {
     pub is_detached_supervisor: bool,
     /// Called only when a supervisor must reach a run's `storage`.
     pub own_image: Option<OwnImageSource>,
+    /// The ssh destination of a login node. `None` on that node itself.
+    pub host: Option<String>,
+    /// The folder there that holds everything. It may begin with `~/`.
+    pub root: Option<String>,
+    /// Without it, `program` is taken to fit.
+    pub find_program: Option<ProgramFinder>,
+}
+
+/// Gives the Podwright for Linux on an architecture such as `amd64`.
+pub type ProgramFinder = Arc<dyn Fn(&str) -> Result<PathBuf, Error> + Send + Sync>;
+
+/// The job that holds a run's ranks in a batch scheduler.
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+pub struct BatchJob {
+    pub id: u64,
+    /// The scheduler's reason, while the job is in the queue.
+    pub waits_for: Option<String>,
 }
 
 /// Puts an image with Podwright on its `PATH` where the run's nodes can pull it, or says why it cannot.
@@ -81,6 +113,14 @@ pub struct RunFilter<'a> {
 }
 
 impl RunFilter<'_> {
+    /// What the name of each run that matches begins with.
+    pub(crate) fn name_prefix(&self) -> String {
+        match (self.workflow, self.job) {
+            (Some(workflow), Some(job)) => crate::names::run_prefix(workflow, job),
+            _ => String::new(),
+        }
+    }
+
     pub(crate) fn matches(&self, run: &Run) -> bool {
         self.workflow.is_none_or(|workflow| workflow == run.plan.workflow)
             && self.job.is_none_or(|job| job == run.plan.job || job == run.plan.declared_name())
@@ -90,6 +130,11 @@ impl RunFilter<'_> {
 /// The objects that a run would create. They are made one at a time, since all together may not fit the memory.
 pub trait Manifests: Send + Sync {
     fn objects(&self) -> Box<dyn Iterator<Item = Value> + '_>;
+
+    /// For a backend that submits a script, and no objects.
+    fn script(&self) -> Option<&str> {
+        None
+    }
 }
 
 #[async_trait]
@@ -126,6 +171,21 @@ pub trait Backend: Send + Sync {
     async fn swap_output_owner(&self, run: &Run, expected: Option<&str>) -> Result<bool, Error>;
 
     fn submissions(&self) -> &dyn SubmissionStore;
+
+    /// For a backend to which code is sent.
+    fn bundles(&self) -> Option<&dyn BundleStore> {
+        None
+    }
+
+    /// As it was when the run was last read.
+    fn batch_job(&self, _run: &Run) -> Option<BatchJob> {
+        None
+    }
+
+    /// Removes what only removed runs needed, where that is not in this machine's state folder.
+    async fn sweep(&self, _options: &SweepOptions) -> Result<Swept, Error> {
+        Ok(Swept::default())
+    }
 
     /// What each rank of an attempt that has begun would run. `leader_address` is the address that rank 0's pod has got.
     fn processes(&self, run: &Run, attempt: u32, leader_address: &str) -> Result<Vec<Process>, Error>;

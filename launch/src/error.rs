@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
-#[derive(Clone, Debug, thiserror::Error)]
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
 #[error("{message}")]
 pub struct Error {
     pub message: String,
@@ -10,7 +12,7 @@ pub struct Error {
     pub(crate) kind: ErrorKind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum ErrorKind {
     Permanent,
     /// Trying again may work.

@@ -10,6 +10,7 @@ use podwright_spec::Backend as BackendKind;
 use crate::backend::{Backend, BackendSettings};
 use crate::backends::{
     KEEPER_TASK, StateFolder, backend_with_submission_task, backend_with_supervisor_task, connect, run_keeper,
+    run_slurm_task,
 };
 use crate::error::Error;
 use crate::observer::Observer;
@@ -20,6 +21,9 @@ use crate::supervisor::{SuperviseOptions, supervise};
 pub fn run_internal(program: PathBuf, arguments: &[OsString], observer: Arc<dyn Observer>) -> Result<(), Error> {
     if let Some(error) = crate::dev::run_task(arguments) {
         return Err(error);
+    }
+    if let Some(result) = run_slurm_task(&program, arguments, &observer) {
+        return result;
     }
     let not_for_users = || Error::misuse("this command is only for Podwright's internal use", "see `podwright --help`");
     let [task, location, subject] = arguments else { return Err(not_for_users()) };
@@ -53,10 +57,9 @@ fn supervisor_settings(program: PathBuf, location: &OsString) -> BackendSettings
         state_dir: location.into(),
         program,
         visible_gpus: std::env::var("CUDA_VISIBLE_DEVICES").ok(),
-        context: None,
         namespace: location.to_str().map(str::to_owned),
-        own_image: None,
-        is_detached_supervisor: false,
+        root: location.to_str().map(str::to_owned),
+        ..BackendSettings::default()
     }
 }
 

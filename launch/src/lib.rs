@@ -4,6 +4,7 @@
 
 mod backend;
 mod backends;
+mod bundle;
 mod caller_variables;
 mod describe;
 mod dev;
@@ -34,12 +35,13 @@ mod supervisor;
 mod values;
 
 pub use backend::{
-    Backend, BackendSettings, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, OwnImageSource, RunFilter, RunHandle,
+    Backend, BackendSettings, BatchJob, Capabilities, Delivery, INTERNAL_COMMAND, Manifests, OwnImageSource,
+    ProgramFinder, RunFilter, RunHandle,
 };
 pub use backends::{
-    ContainerEngine, GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, capabilities, connect, make_read_only,
-    render,
+    ContainerEngine, GcGuard, StateFolder, WorkflowLock, capabilities, connect, make_read_only, render,
 };
+pub use bundle::{Bundle, BundleBase, BundleStore, Parts};
 pub use caller_variables::CallerVariables;
 pub use dev::{
     FileEdit, Foundation, GangActivity, GangEvent, GangState, ImagePath, ImageState, Item, ItemKind, RankTerminal,
@@ -54,11 +56,11 @@ pub use logs::{LogFilter, print_logs};
 pub use lookup::{Decision, LaunchReason, RunLookup, SweepListing, SweepRuns, look_up};
 pub use needed::NeededRuns;
 pub use observer::{LineBuffer, LogView, Observer};
-pub use plan::{Dev, DevShape, Files, Gang, JobPlan, Payload, Shape, SharedPackages, SupervisorImage};
+pub use plan::{Dev, DevShape, Files, Gang, JobPlan, Payload, Shape, SharedPackages, SlurmSetup, SupervisorImage};
 pub use rank::{Blocker, Fault, FaultKind, LastWrite, RankId, RankState, RankStatus, Recovery};
 pub use record::{Cause, Git, HelperRestart, Phase, Run, RunRecord, RunState, RunStatus, UpstreamRun, now};
 pub use request::RunRequest;
-pub use retention::runs_still_needed;
+pub use retention::{SweepOptions, Swept, runs_still_needed};
 pub use storage::{Destination, Download, Downloaded, Entry, EntryKind, Storage, StorageOptions};
 pub use stored::{decode_plan, encode_plan};
 pub use submission::{

@@ -2,7 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use podwright_spec::{Backend as BackendKind, Cell, Framework, Policy, Rank, Restarts, Settings, declared_name};
+use podwright_spec::{
+    Backend as BackendKind, Cell, Framework, Policy, Rank, Restarts, Settings, SlurmRuntime, declared_name,
+};
 use serde_json::Value;
 
 use crate::rank::{Fault, FaultKind};
@@ -42,8 +44,18 @@ pub struct Gang {
     pub image_pull_secrets: Vec<String>,
     /// The container engine that the images were loaded into.
     pub engine: Option<String>,
+    /// Present on Slurm.
+    pub slurm: Option<SlurmSetup>,
     /// Present if the ranks are warm.
     pub dev: Option<Dev>,
+}
+
+/// What a Slurm job's ranks run in.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct SlurmSetup {
+    pub runtime: SlurmRuntime,
+    /// For bash, before anything else.
+    pub lines: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -135,6 +147,14 @@ impl Files {
 }
 
 impl Payload {
+    /// The name of its [`Bundle`](crate::Bundle).
+    pub fn bundle_id(&self) -> &str {
+        match self {
+            Self::Image { name, .. } => name.rsplit(':').next().unwrap_or_default(),
+            Self::Files(files) => &files.id,
+        }
+    }
+
     pub fn image(&self) -> Option<&str> {
         match self {
             Self::Image { name, .. } => Some(name),
@@ -249,6 +269,7 @@ impl JobPlan {
                 service_account: None,
                 image_pull_secrets: Vec::new(),
                 engine: None,
+                slurm: None,
                 dev: None,
             },
             fingerprint: Some("sources".to_owned()),

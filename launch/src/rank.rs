@@ -2,12 +2,14 @@
 
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 use crate::values::{InvalidValues, Values};
 
 /// Milliseconds since 1970.
 pub(crate) type Millis = u64;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct RankId {
     pub attempt: u32,
     pub rank: usize,
@@ -16,7 +18,7 @@ pub struct RankId {
 }
 
 /// When a rank last wrote to its log.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum LastWrite {
     Line(Millis),
     /// Its log is empty: it has written nothing, or the log has just been rotated.
@@ -56,6 +58,8 @@ pub enum Blocker {
     Configuration,
     /// The image's name is invalid, or pulling it is forbidden.
     InvalidImage,
+    /// It asks for more than the scheduler will ever give.
+    OverLimit,
 }
 
 /// Whether a blocker can be expected to clear by itself.
@@ -141,7 +145,7 @@ impl Blocker {
             | Self::Setup
             | Self::VolumeMount => Recovery::Likely,
             Self::ImagePull | Self::Configuration => Recovery::Unlikely,
-            Self::InvalidImage => Recovery::Impossible,
+            Self::InvalidImage | Self::OverLimit => Recovery::Impossible,
         }
     }
 

@@ -2,9 +2,28 @@
 //! and then launch a second copy of the live run.
 
 use std::collections::HashSet;
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
 
 use crate::record::{RunRecord, RunState};
 use crate::submission::SubmissionRecord;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct SweepOptions {
+    /// Also remove output folders that have something in them.
+    pub outputs: bool,
+    /// For a dry run, the runs that would have been removed. Nothing is changed then.
+    pub dry_run: Option<HashSet<String>>,
+}
+
+/// The output folders that no run names and that have something in them.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Swept {
+    pub removed_outputs: Vec<PathBuf>,
+    pub kept_outputs: Vec<PathBuf>,
+    pub failures: Vec<(PathBuf, String)>,
+}
 
 /// The names of those runs. `is_being_launched` says whether a command still has jobs of a workflow to launch.
 pub fn runs_still_needed(

@@ -1,6 +1,9 @@
 //! Reads the `name=value` lines that rank 0 leaves in `$PODWRIGHT_VALUES`. They are taken whole or not at all.
 
 use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
 
 use podwright_spec::is_value_name;
 
@@ -13,8 +16,20 @@ pub(crate) const VALUES_MOUNT: &str = "/podwright/values";
 pub(crate) const MOST_VALUES_BYTES: usize = 4096;
 
 /// What is wrong with the file, as the end of a sentence about its rank.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub(crate) struct InvalidValues(pub String);
+
+pub(crate) fn read_values(path: &Path) -> Result<Values, InvalidValues> {
+    let mut bytes = Vec::new();
+    let read = match path.metadata() {
+        // An earlier release started this rank, or the rank has removed the file.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
+        Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a plain file")),
+        _ => File::open(path).and_then(|file| file.take(MOST_VALUES_BYTES as u64 + 1).read_to_end(&mut bytes)),
+    };
+    read.map_err(|error| InvalidValues(format!("the file cannot be read: {error}")))?;
+    parse_values(&bytes)
+}
 
 pub(crate) fn parse_values(bytes: &[u8]) -> Result<Values, InvalidValues> {
     let text = String::from_utf8_lossy(bytes);

@@ -141,6 +141,15 @@ impl Image {
         words.filter_map(Value::as_str).map(str::to_owned).collect()
     }
 
+    /// Each as `NAME=value`.
+    pub fn variables(&self) -> Vec<String> {
+        self.words("Env")
+    }
+
+    pub fn working_dir(&self) -> Option<&str> {
+        self.parsed_config["config"]["WorkingDir"].as_str().filter(|folder| !folder.is_empty())
+    }
+
     pub fn variable(&self, name: &str) -> Option<&str> {
         let variables = self.parsed_config["config"]["Env"].as_array()?;
         variables.iter().rev().find_map(|pair| pair.as_str()?.strip_prefix(name)?.strip_prefix('='))

@@ -38,7 +38,8 @@ macro_rules! words {
     };
 }
 
-words!(Backend { Local = "local", Container = "container", Kubernetes = "kubernetes" });
+words!(Backend { Local = "local", Container = "container", Kubernetes = "kubernetes", Slurm = "slurm" });
+words!(SlurmRuntime { Apptainer = "apptainer", None = "none" });
 words!(Framework { None = "none", Torch = "torch", Tensorflow = "tensorflow", Jax = "jax", Mpi = "mpi" });
 words!(FileSet { Folder = "folder", Git = "git" });
 words!(Entrypoint { Command = "command", Image = "image" });
@@ -47,8 +48,15 @@ words!(Scheduler { Volcano = "volcano", Coscheduling = "coscheduling", Kueue = "
 impl Backend {
     /// Where runs go if nothing names a backend.
     pub const DEFAULT: Self = Self::Local;
-    /// What `render` renders for, and what `--namespace` and `--context` apply to.
+    /// What `render` renders for by default, and what `--namespace` and `--context` apply to.
     pub const CLUSTER: Self = Self::Kubernetes;
+}
+
+#[allow(clippy::derivable_impls, reason = "a macro declares the type")]
+impl Default for SlurmRuntime {
+    fn default() -> Self {
+        Self::Apptainer
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -62,6 +70,7 @@ pub struct Workflow {
     pub registry: Option<String>,
     pub backend: Option<Backend>,
     pub kubernetes: Kubernetes,
+    pub slurm: Slurm,
     pub storage: Option<Value>,
     pub workspaces: BTreeMap<String, Workspace>,
     /// Each job comes after those that it needs. A swept job is here once for each cell.
@@ -76,6 +85,18 @@ pub struct Kubernetes {
     pub service_account: Option<String>,
     pub image_pull_secrets: Vec<String>,
     pub supervisor_image: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Slurm {
+    /// An ssh destination. `None` on the login node itself.
+    pub host: Option<String>,
+    pub root: Option<String>,
+    pub runtime: SlurmRuntime,
+    /// Lines for bash.
+    pub setup: Vec<String>,
+    /// Each rank's [`Settings::slurm`] begins as these.
+    pub(crate) options: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug)]
@@ -152,6 +173,8 @@ pub struct Job {
     pub needs: Vec<String>,
     pub cache: bool,
     pub policy: Policy,
+    /// Whether the file gives `startTimeout`.
+    pub has_own_start_timeout: bool,
     pub shapes: Vec<Shape>,
     /// In the order of their numbers; helpers are last.
     pub ranks: Vec<Rank>,
@@ -250,6 +273,8 @@ pub struct Settings {
     pub secrets: Vec<String>,
     /// Fragments of a Pod, to merge in this order.
     pub pod: Vec<Value>,
+    /// Long options of sbatch, without their dashes.
+    pub slurm: BTreeMap<String, String>,
 }
 
 impl Settings {
@@ -261,7 +286,7 @@ impl Settings {
         sizes.extend(
             self.env.keys().chain(&self.pass_env).chain(&self.secrets).chain(&self.working_dir).map(String::len),
         );
-        for map in [&self.labels, &self.annotations, &self.node_selector, &self.resources] {
+        for map in [&self.labels, &self.annotations, &self.node_selector, &self.resources, &self.slurm] {
             sizes.extend(map.iter().map(|(name, value)| name.len() + value.len()));
         }
         for fragments in [&self.tolerations, &self.volumes, &self.pod] {

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value, json};
 
-use crate::model::{Backend, Entrypoint, FileSet, Framework, Scheduler};
+use crate::model::{Backend, Entrypoint, FileSet, Framework, Scheduler, SlurmRuntime};
 
 pub(crate) type Table = &'static [&'static [Key]];
 
@@ -50,6 +50,7 @@ pub(crate) const WORKFLOW: Table = &[&[
     key("params", TextMap, "Values for ${{ params.NAME }}, which --set NAME=VALUE replaces."),
     key("storage", Fragment, "A Kubernetes volume source that holds the runs' output folders."),
     key("kubernetes", Object(KUBERNETES), "Settings for the Kubernetes backend."),
+    key("slurm", Object(SLURM), "Settings for the Slurm backend."),
     key("workspaces", Named(WORKSPACE), "Source folders, and how each is built."),
     required("jobs", Named(JOB), "Gangs of ranks that start and end together."),
 ]];
@@ -60,6 +61,14 @@ pub(crate) const KUBERNETES: Table = &[&[
     key("serviceAccount", Text, "The service account of the ranks' pods."),
     key("imagePullSecrets", Texts, "Secrets that let nodes pull the images."),
     key("supervisorImage", Text, "An image with podwright on its PATH, for detached runs and downloads."),
+]];
+
+pub(crate) const SLURM: Table = &[&[
+    key("host", Text, "The login node, as an ssh destination. Leave it out on the login node itself."),
+    key("root", Text, "A folder that all nodes share, for records, code and outputs. The default is ~/.podwright."),
+    key("runtime", Word(SlurmRuntime::WORDS), "`none` runs ranks with the site's own programs, and uses no image."),
+    key("setup", Texts, "Lines that bash runs first, as `module load apptainer`."),
+    key("options", TextMap, "Long options of sbatch for every rank, as `partition: batch`."),
 ]];
 
 pub(crate) const WORKSPACE: Table = &[&[
@@ -125,7 +134,7 @@ pub(crate) const JOB: Table = &[&[
     key("stallTimeout", Text, "No line from any rank for this long is a failure. The default is none."),
     key("priorityClass", Text, "The PriorityClass of the ranks' pods."),
     key("timeout", Text, "The longest the run may take from its first rank's start, as 12h."),
-    key("startTimeout", Text, "The longest ranks may wait to start. The default is 30m, or none with `gang`."),
+    key("startTimeout", Text, "The longest ranks may wait to start. The default is 30m, or none with `gang` or Slurm."),
     key("cache", Flag, "False launches again even after a success."),
     key("gang", Object(GANG), "A gang scheduler that places all ranks or none."),
     key("defaults", Object(DEFAULTS), "Settings for every role."),
@@ -177,6 +186,7 @@ const SETTINGS: &[Key] = &[
     key("volumes", Fragments, "Kubernetes volume sources, each with a mountPath."),
     key("secrets", Texts, "Secrets whose keys become variables."),
     key("pod", Fragment, "A fragment of a Pod, merged last. The rank's container is `main`."),
+    key("slurm", TextMap, "Long options of sbatch, on top of `slurm.options`. A null removes one."),
 ];
 
 const GROUP: &[Key] = &[

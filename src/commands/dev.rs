@@ -82,7 +82,7 @@ impl Host<'_> {
         let mut workflow = self.invocation.workflow()?;
         workflow.append_arguments(&mut Vec::from_iter(self.flags.job.clone()), &self.flags.arguments)?;
         let jobs = select_jobs(&workflow, self.flags, &self.launching)?;
-        workflow.check_for(capabilities(self.launching.kind).needs(), &jobs)?;
+        workflow.check_for(capabilities(self.launching.kind).with(&workflow).needs(), &jobs)?;
 
         let (old, new) = (&self.first.workflow, &workflow);
         let is_same_place = self.invocation.named_backend(&RunLocation::of(old))?

@@ -179,7 +179,9 @@ fn is_name(text: &str) -> bool {
 
 /// `more` continues the message.
 fn no_such_run(kind: BackendKind, name: &str, more: &str) -> Failure {
-    let (place, hint) = if capabilities(kind).is_cluster {
+    let (place, hint) = if capabilities(kind).has_batch_jobs {
+        ("on this cluster", "`podwright status` lists runs; check `slurm.host` and `slurm.root`")
+    } else if capabilities(kind).is_cluster {
         ("in this namespace", "`podwright status` lists runs; check --namespace and --context")
     } else {
         ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes")

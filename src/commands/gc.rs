@@ -6,8 +6,8 @@ use std::time::Duration;
 use bytesize::ByteSize;
 use podwright_engine::{Failure, Store, blocking, disk_usage};
 use podwright_launch::{
-    Backend, RunFilter, RunRecord, StateFolder, SubmissionRecord, SweepOptions, WorkflowLock, capabilities, connect,
-    now, runs_still_needed,
+    Backend, RunFilter, RunRecord, StateFolder, SubmissionRecord, SweepOptions, Swept, WorkflowLock, capabilities,
+    connect, now, runs_still_needed,
 };
 use podwright_spec::Backend as BackendKind;
 use podwright_stages::Explain;
@@ -31,6 +31,7 @@ struct Collector<'a> {
     limits: Limits,
     removed_runs: Vec<String>,
     removed_submissions: Vec<String>,
+    removed_outputs: Vec<String>,
     /// Runs that were due, and that a live workflow still needs.
     spared_runs: usize,
 }
@@ -52,18 +53,20 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
         limits,
         removed_runs: Vec::new(),
         removed_submissions: Vec::new(),
+        removed_outputs: Vec::new(),
         spared_runs: 0,
     };
 
     // This machine's runs go first: on a full disk, the cache may not open until they have.
     let state = StateFolder::new(invocation.state_dir()?);
     collector.remove_local_runs(&state).await?;
-    collector.sweep(&state, summary);
+    collector.report_sweep(state.sweep(&collector.sweep_options()), summary);
     collector.trim_cache(summary).await?;
     if is_cluster {
         let cluster = invocation.backend(kind, &location).await?;
         // A namespace may be shared, so beside a workflow only its own runs go.
         collector.remove_runs(&*cluster, RunFilter { workflow: workflow.as_deref(), job: None }, &state, |_| 0).await?;
+        collector.report_sweep(cluster.sweep(&collector.sweep_options()).await, summary);
     }
 
     let terminal = &invocation.terminal;
@@ -175,10 +178,14 @@ impl Collector<'_> {
         Ok(())
     }
 
-    fn sweep(&self, state: &StateFolder, summary: &mut Summary) {
-        let terminal = &self.invocation.terminal;
+    fn sweep_options(&self) -> SweepOptions {
         let dry_run = self.flags.dry_run.then(|| self.removed_runs.iter().cloned().collect());
-        let swept = state.sweep(&SweepOptions { outputs: self.flags.outputs, dry_run }).unwrap_or_else(|error| {
+        SweepOptions { outputs: self.flags.outputs, dry_run }
+    }
+
+    fn report_sweep(&mut self, swept: Result<Swept, podwright_launch::Error>, summary: &mut Summary) {
+        let terminal = &self.invocation.terminal;
+        let swept = swept.unwrap_or_else(|error| {
             terminal.warning(&format!("no output folder is removed, since {error}"));
             Default::default()
         });
@@ -186,7 +193,8 @@ impl Collector<'_> {
         for folder in &removed {
             terminal.progress(&format!("{} the output folder {folder}", self.verb()));
         }
-        summary.more.insert("removedOutputs", json!(removed));
+        self.removed_outputs.extend(removed);
+        summary.more.insert("removedOutputs", json!(self.removed_outputs));
         for (folder, error) in &swept.failures {
             terminal.warning(&format!("cannot remove the output folder {}: {error}", folder.display()));
         }

@@ -92,7 +92,7 @@ fn validate(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal>
     summary.workflow = Some(workflow.name.clone());
     invocation.registry(&workflow)?;
     if let Some(backend) = invocation.named_backend(&RunLocation::of(&workflow))? {
-        workflow.check_for(capabilities(backend).needs(), &workflow.jobs)?;
+        workflow.check_for(capabilities(backend).with(&workflow).needs(), &workflow.jobs)?;
     }
     summary.jobs.extend(workflow.jobs.iter().map(|job| (job.name.clone(), JobSummary::unlaunched(job, &[]))));
     let mut jobs = Vec::new();

@@ -122,9 +122,21 @@ pub(super) async fn build(invocation: &Invocation, flags: BuildFlags, summary: &
 }
 
 pub(super) async fn render(invocation: &Invocation, flags: BuildFlags, summary: &mut Summary) -> Result<(), Fatal> {
-    let request = Request { goal: Goal::Render, ..build_request(invocation, flags, summary)? };
-    request.workflow.check_for(capabilities(BackendKind::CLUSTER).needs(), &request.jobs)?;
+    let mut request = build_request(invocation, flags, summary)?;
+    let named = invocation.backend_kind(&request.workflow).ok();
+    let kind = named.filter(|kind| capabilities(*kind).is_cluster).unwrap_or(BackendKind::CLUSTER);
+    request.goal = Goal::Render(kind);
+    request.workflow.check_for(capabilities(kind).with(&request.workflow).needs(), &request.jobs)?;
     let manifests = perform_and_report(invocation, request, summary).await?.manifests;
+    if capabilities(kind).has_batch_jobs {
+        let scripts: Vec<&str> = manifests.iter().filter_map(|manifests| manifests.script()).collect();
+        if invocation.json {
+            summary.more.insert("scripts", scripts.into());
+        } else {
+            invocation.terminal.print(&scripts.join("\n"));
+        }
+        return Ok(());
+    }
     if invocation.json {
         summary.objects = Some(RenderedObjects(manifests));
         return Ok(());

@@ -60,13 +60,16 @@ pub(super) async fn launch_request(
     let workflow = &request.workflow;
     let kind = invocation.backend_kind(workflow)?;
     if flags.from.is_empty() {
-        workflow.check_for(capabilities(kind).needs(), &request.jobs)?;
+        workflow.check_for(capabilities(kind).with(workflow).needs(), &request.jobs)?;
+    }
+    if capabilities(kind).has_batch_jobs && workflow.storage.is_some() {
+        invocation.terminal.warning(&format!("the {kind} backend does not apply `storage`; outputs are under its `root`"));
     }
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut stand_ins = BTreeMap::new();
     if !flags.from.is_empty() {
         let selection = stand_ins::select(workflow, &names, &flags.from, &*backend, &invocation.terminal).await?;
-        workflow.check_for(capabilities(kind).needs(), &selection.jobs)?;
+        workflow.check_for(capabilities(kind).with(workflow).needs(), &selection.jobs)?;
         request.jobs = selection.jobs;
         stand_ins = selection.stand_ins;
     }
@@ -124,7 +127,7 @@ fn check_resume(
         )
     } else if backend.output_folder(run).is_none() || (record.status.is_finished() && !backend.has_output(run)) {
         ("it has no output folder".to_owned(), "on Kubernetes, only runs with `storage` have one")
-    } else if capabilities(run.gang().backend).is_cluster && run.gang().storage != workflow.storage {
+    } else if capabilities(run.gang().backend).has_pods && run.gang().storage != workflow.storage {
         ("its output is on another `storage`".to_owned(), "set `storage` back to what that run had")
     } else if !record.status.is_finished() && !replaces {
         ("it is still running".to_owned(), "add --replace to cancel it first")

@@ -178,7 +178,7 @@ fn check_usable(
 ) -> Result<(), Failure> {
     let has_folder = backend.output_folder(run).is_some();
     let successor = runs.iter().find(|other| other.run.output == run.output && other.run.created > run.created);
-    let reads_storage = capabilities(run.gang().backend).is_cluster && workflow.storage.is_some();
+    let reads_storage = capabilities(run.gang().backend).has_pods && workflow.storage.is_some();
     let (fault, hint) = if !status.is_finished() {
         ("it is still running".to_owned(), "`podwright wait` waits for it")
     } else if has_folder && !backend.has_output(run) {

@@ -62,6 +62,11 @@ fn launch_details(record: &RunRecord, job: &JobSummary) -> String {
         Some(words.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" "))
     });
     text += &lines_by_rank("image", record, |rank| job.ranks[rank].image.clone());
+    match (job.slurm_job, &job.waits_for) {
+        (Some(id), Some(reason)) => text += &format!("slurm job: {id}, waiting ({reason})\n"),
+        (Some(id), None) => text += &format!("slurm job: {id}\n"),
+        (None, _) => {}
+    }
     text += &format!("created: {}\n", timestamp(run.created));
     if let Some(started) = status.started {
         text += &format!("started: {}\n", timestamp(started));

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use podwright_engine::{Digest, Store};
@@ -26,6 +27,8 @@ pub(crate) struct Context {
     pub uploader: Option<Uploader>,
     pub exporter: Option<Exporter>,
     pub packer: Packer,
+    /// To a backend that takes code without a registry.
+    pub sent_bytes: Arc<AtomicU64>,
     /// By workspace, and by the folder in which git was asked.
     pub git_heads: Once<(String, PathBuf), Option<GitHead>>,
     pub dev: Option<DevPass>,
@@ -39,11 +42,12 @@ pub(crate) struct GitHead {
     pub state: Digest,
 }
 
-/// `None` if nothing is launched.
+/// `None` if the images are for no backend.
 fn backend_capabilities(request: &Request) -> Option<Capabilities> {
     match &request.goal {
-        Goal::Launch(launching) | Goal::Submit(launching) => Some(capabilities(launching.kind)),
-        Goal::Build | Goal::Render => None,
+        Goal::Launch(launching) | Goal::Submit(launching) => Some(capabilities(launching.kind).with(&request.workflow)),
+        Goal::Render(kind) => Some(capabilities(*kind).with(&request.workflow)),
+        Goal::Build => None,
     }
 }
 
@@ -60,6 +64,7 @@ impl Context {
                 .map(|repository| Uploader::new(client.for_push(&repository), Arc::clone(&request.reporter))),
             exporter: request.oci_layout.clone().filter(|_| !request.only_plan).map(Exporter::new),
             packer: Packer::default(),
+            sent_bytes: Arc::default(),
             git_heads: Once::default(),
             dev: None,
             warned: Mutex::default(),
@@ -89,7 +94,7 @@ impl Context {
         self.request.workflow.root.join(&self.request.workflow.name).display().to_string()
     }
 
-    /// How the code reaches the ranks. `None` if nothing is launched.
+    /// How the code reaches the ranks. `None` if the images are for no backend.
     pub(crate) fn delivery(&self) -> Option<Delivery> {
         backend_capabilities(&self.request).map(|backend| backend.delivery)
     }
@@ -101,7 +106,7 @@ impl Context {
 
     /// Whether the ranks pull their images from a registry.
     pub(crate) fn needs_pushed_images(&self) -> bool {
-        self.delivery() == Some(Delivery::PushedImage) || matches!(self.request.goal, Goal::Render)
+        self.delivery() == Some(Delivery::PushedImage)
     }
 
     pub(crate) fn makes_images(&self) -> bool {

@@ -29,6 +29,7 @@ pub use launch::{Schedule, failure_of};
 pub use lock_file::{Pin, lock};
 pub use lower::execute;
 pub use lower::push_own_program;
+pub use programs::ProgramSearch;
 pub use request::{Goal, JobResult, Launching, Outcome, Reporter, Request, Transfer, check_image, check_repository};
 pub use session::Session;
 pub use submission::run_submission_task;

@@ -1,5 +1,6 @@
 //! Finds the Podwright to run on a Linux machine, which may differ from this one.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
@@ -19,13 +20,37 @@ const VERSION_SECTION: &str = ".podwright.version";
 #[used]
 static VERSION_BYTES: [u8; VERSION.len()] = *VERSION.as_bytes().first_chunk().unwrap();
 
+/// Where to look, without a request.
+pub struct ProgramSearch {
+    executable: PathBuf,
+    folder: Option<String>,
+}
+
+impl ProgramSearch {
+    pub fn new(executable: PathBuf, environment: &BTreeMap<String, String>) -> Self {
+        Self { executable, folder: environment.get(FOLDER_VARIABLE).filter(|folder| !folder.is_empty()).cloned() }
+    }
+
+    fn of(request: &Request) -> Self {
+        Self::new(request.program.clone(), &request.environment)
+    }
+
+    pub fn find(&self, architecture: &str) -> Result<PathBuf, Failure> {
+        find(self, architecture)
+    }
+}
+
 /// As `look_for_program`, for a caller that cannot do without one.
 pub(crate) fn find_program(request: &Request, architecture: &str) -> Result<PathBuf, Failure> {
-    if let Some(program) = look_for_program(request, architecture)? {
+    find(&ProgramSearch::of(request), architecture)
+}
+
+fn find(search: &ProgramSearch, architecture: &str) -> Result<PathBuf, Failure> {
+    if let Some(program) = look_for(search, architecture)? {
         return Ok(program);
     }
     let name = file_name(architecture);
-    let folders: Vec<String> = folders(request)?.iter().map(|folder| folder.display().to_string()).collect();
+    let folders: Vec<String> = folders(search)?.iter().map(|folder| folder.display().to_string()).collect();
     Err(Failure::misuse(
         format!(
             "this needs Podwright itself on linux/{architecture}, and there is no {name} in {}",
@@ -38,7 +63,11 @@ pub(crate) fn find_program(request: &Request, architecture: &str) -> Result<Path
 /// A static program in `$PODWRIGHT_PROGRAMS` or beside the executable, or else the executable itself where it fits.
 /// A file that has the name and does not fit is an error, not a reason to look further.
 pub(crate) fn look_for_program(request: &Request, architecture: &str) -> Result<Option<PathBuf>, Failure> {
-    for folder in folders(request)? {
+    look_for(&ProgramSearch::of(request), architecture)
+}
+
+fn look_for(search: &ProgramSearch, architecture: &str) -> Result<Option<PathBuf>, Failure> {
+    for folder in folders(search)? {
         let path = folder.join(file_name(architecture));
         if path.exists() || path.is_symlink() {
             check_program(&path, architecture)?;
@@ -46,7 +75,7 @@ pub(crate) fn look_for_program(request: &Request, architecture: &str) -> Result<
         }
     }
     if cfg!(target_os = "linux") && Platform::of_this_machine().architecture == architecture {
-        return executable(request).map(Some);
+        return executable(search).map(Some);
     }
     Ok(None)
 }
@@ -56,13 +85,13 @@ fn file_name(architecture: &str) -> String {
 }
 
 /// An installer may put only a link to the executable on the PATH.
-fn executable(request: &Request) -> Result<PathBuf, Failure> {
-    request.program.canonicalize().at("find", &request.program)
+fn executable(search: &ProgramSearch) -> Result<PathBuf, Failure> {
+    search.executable.canonicalize().at("find", &search.executable)
 }
 
-fn folders(request: &Request) -> Result<Vec<PathBuf>, Failure> {
+fn folders(search: &ProgramSearch) -> Result<Vec<PathBuf>, Failure> {
     let mut folders = Vec::new();
-    if let Some(folder) = request.variable(FOLDER_VARIABLE) {
+    if let Some(folder) = &search.folder {
         if !Path::new(folder).is_dir() {
             return Err(Failure::misuse(
                 format!("{FOLDER_VARIABLE} is {folder:?}, which is not a folder"),
@@ -71,7 +100,7 @@ fn folders(request: &Request) -> Result<Vec<PathBuf>, Failure> {
         }
         folders.push(folder.into());
     }
-    folders.extend(executable(request)?.parent().map(Path::to_owned));
+    folders.extend(executable(search)?.parent().map(Path::to_owned));
     Ok(folders)
 }
 

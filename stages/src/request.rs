@@ -43,7 +43,7 @@ impl Request {
 #[derive(Clone)]
 pub enum Goal {
     Build,
-    Render,
+    Render(BackendKind),
     Launch(Arc<Launching>),
     /// Hand the plans to a supervisor, which launches them.
     Submit(Arc<Launching>),

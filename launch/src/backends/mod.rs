@@ -6,6 +6,7 @@ mod container;
 mod kubernetes;
 mod local;
 mod machine;
+mod slurm;
 
 use std::ffi::OsStr;
 use std::sync::Arc;
@@ -13,9 +14,10 @@ use std::sync::Arc;
 use podwright_spec::Backend as BackendKind;
 
 pub use self::container::ContainerEngine;
-pub use self::machine::{GcGuard, StateFolder, SweepOptions, Swept, WorkflowLock, make_read_only};
+pub use self::machine::{GcGuard, StateFolder, WorkflowLock, make_read_only};
 pub(crate) use self::machine::{KEEPER_TASK, run_keeper};
 use self::machine::{MachineBackend, Runtime};
+pub(crate) use self::slurm::run_task as run_slurm_task;
 use crate::backend::{Backend, BackendSettings, Capabilities, Manifests};
 use crate::error::Error;
 use crate::record::Run;
@@ -25,6 +27,7 @@ pub fn capabilities(kind: BackendKind) -> Capabilities {
         BackendKind::Local => local::CAPABILITIES,
         BackendKind::Container => container::CAPABILITIES,
         BackendKind::Kubernetes => kubernetes::CAPABILITIES,
+        BackendKind::Slurm => slurm::CAPABILITIES,
     }
 }
 
@@ -33,20 +36,22 @@ pub async fn connect(kind: BackendKind, settings: BackendSettings) -> Result<Arc
         // Both keep their records in one folder, so either finds the other's runs.
         BackendKind::Local | BackendKind::Container => Arc::new(MachineBackend::new(settings, runtime_of)),
         BackendKind::Kubernetes => Arc::new(kubernetes::connect(&settings).await?),
+        BackendKind::Slurm => Arc::new(slurm::connect(&settings).await?),
     })
 }
 
 fn runtime_of(run: &Run) -> &'static dyn Runtime {
     match run.gang().backend {
         BackendKind::Container => &container::Containers,
-        BackendKind::Local | BackendKind::Kubernetes => &local::LocalProcesses,
+        BackendKind::Local | BackendKind::Kubernetes | BackendKind::Slurm => &local::LocalProcesses,
     }
 }
 
-/// The objects that the run's first attempt would create.
-pub fn render(run: Run) -> Result<Box<dyn Manifests>, Error> {
+/// The objects that the run's first attempt would create. `root` is as in [`BackendSettings`].
+pub fn render(run: Run, root: Option<&str>) -> Result<Box<dyn Manifests>, Error> {
     match run.gang().backend {
         BackendKind::Kubernetes => kubernetes::render(run),
+        BackendKind::Slurm => Ok(slurm::render(&run, root)),
         other => Err(Error::misuse(format!("the {other} backend has no objects to render"), "")),
     }
 }

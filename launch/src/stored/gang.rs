@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use podwright_spec::{
     Backend as BackendKind, DEFAULT_STOP_GRACE_SECONDS, Framework, GangScheduling, Policy, Rank, Restarts, Scheduler,
-    Settings, Template, TemplatePart, Variable,
+    Settings, SlurmRuntime, Template, TemplatePart, Variable,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::dev::StoredDev;
-use crate::plan::{Files, Gang, Payload, Shape, SharedPackages};
+use crate::plan::{Files, Gang, Payload, Shape, SharedPackages, SlurmSetup};
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -26,7 +26,15 @@ pub(super) struct StoredGang {
     image_pull_secrets: Vec<String>,
     engine: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    slurm: Option<StoredSlurm>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     dev: Option<StoredDev>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredSlurm {
+    runtime: String,
+    setup: Vec<String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -119,6 +127,8 @@ struct StoredSettings {
     volumes: Vec<Value>,
     secrets: Vec<String>,
     pod: Vec<Value>,
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    slurm: BTreeMap<String, String>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -173,6 +183,7 @@ impl StoredGang {
             service_account: gang.service_account.clone(),
             image_pull_secrets: gang.image_pull_secrets.clone(),
             engine: gang.engine.clone(),
+            slurm: gang.slurm.clone().map(|it| StoredSlurm { runtime: it.runtime.to_string(), setup: it.lines }),
             dev: gang.dev.as_ref().map(StoredDev::new),
         }
     }
@@ -181,6 +192,7 @@ impl StoredGang {
     pub(super) fn version(&self) -> u32 {
         let policy = &self.policy;
         let is_new = self.dev.is_some()
+            || self.slurm.is_some()
             || policy.restarts_by_kind.is_some()
             || policy.stop_grace_seconds.is_some()
             || policy.stall_timeout_seconds.is_some()
@@ -202,6 +214,11 @@ impl StoredGang {
             ranks.push(Rank { role, index, helper, restarts, node, shape });
         }
         let dev = self.dev.map(|dev| dev.into_dev(self.shapes.len())).transpose()?;
+        let mut slurm = None;
+        if let Some(StoredSlurm { runtime, setup }) = self.slurm {
+            let runtime = SlurmRuntime::from_word(&runtime).ok_or_else(|| unknown("runtime", &runtime))?;
+            slurm = Some(SlurmSetup { runtime, lines: setup });
+        }
         Ok(Gang {
             backend: BackendKind::from_word(&self.backend).ok_or_else(|| unknown("backend", &self.backend))?,
             policy: self.policy.into_policy()?,
@@ -211,6 +228,7 @@ impl StoredGang {
             service_account: self.service_account,
             image_pull_secrets: self.image_pull_secrets,
             engine: self.engine,
+            slurm,
             dev,
         })
     }
@@ -346,6 +364,7 @@ impl StoredSettings {
             volumes: settings.volumes,
             secrets: settings.secrets,
             pod: settings.pod,
+            slurm: settings.slurm,
         }
     }
 
@@ -366,6 +385,7 @@ impl StoredSettings {
             volumes: self.volumes,
             secrets: self.secrets,
             pod: self.pod,
+            slurm: self.slurm,
         }
     }
 }

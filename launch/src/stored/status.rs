@@ -49,7 +49,7 @@ enum StateWords {
     Cancelled,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct StoredFault(#[serde(with = "FaultWords")] pub Fault);
 
 #[derive(Serialize, Deserialize)]

@@ -88,8 +88,16 @@ fn read_settings(reader: &mut Reader, entry: &Entry, fields: &Fields, scope: &Sc
         }
     });
     let cache = reader.value(fields.get("cache"), values::boolean).unwrap_or(true);
-    let mut job =
-        Job { name: entry.key.clone(), cell: None, needs, cache, policy, shapes: Vec::new(), ranks: Vec::new() };
+    let mut job = Job {
+        name: entry.key.clone(),
+        cell: None,
+        needs,
+        cache,
+        policy,
+        has_own_start_timeout: fields.get("startTimeout").is_some(),
+        shapes: Vec::new(),
+        ranks: Vec::new(),
+    };
 
     let defaults = fields.get("defaults").map_or_else(RoleSettings::default, |node| {
         let fields = reader.fields(node, schema::DEFAULTS, "`defaults`");

@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::reader::{Reader, some_text, word};
-use super::{parse_document, read_params};
+use super::{parse_document, read_params, slurm};
 use crate::model::{Backend, Workflow};
 use crate::problem::{Problems, Source};
 use crate::values::Fault;
@@ -22,6 +22,8 @@ pub struct RunLocation {
     pub backend: Setting<Backend>,
     pub context: Setting<String>,
     pub namespace: Setting<String>,
+    pub slurm_host: Setting<String>,
+    pub slurm_root: Setting<String>,
     /// The params that these settings use.
     pub params: BTreeSet<String>,
 }
@@ -33,6 +35,8 @@ impl Default for RunLocation {
             backend: Ok(None),
             context: Ok(None),
             namespace: Ok(None),
+            slurm_host: Ok(None),
+            slurm_root: Ok(None),
             params: BTreeSet::new(),
         }
     }
@@ -45,6 +49,8 @@ impl RunLocation {
             backend: Ok(workflow.backend),
             context: Ok(workflow.kubernetes.context.clone()),
             namespace: Ok(workflow.kubernetes.namespace.clone()),
+            slurm_host: Ok(workflow.slurm.host.clone()),
+            slurm_root: Ok(workflow.slurm.root.clone()),
             params: BTreeSet::new(),
         }
     }
@@ -65,7 +71,19 @@ impl RunLocation {
         let cluster_key = |key| cluster.as_ref().and_then(|fields| fields.get(key));
         let context = settings.read(cluster_key("context"), some_text);
         let namespace = settings.read(cluster_key("namespace"), values::name);
-        Ok(Self { workflow_name, backend, context, namespace, params: settings.reader.used_params })
+        let site = fields.get("slurm").map(|node| Reader::default().fields(node, schema::SLURM, ""));
+        let site_key = |key| site.as_ref().and_then(|fields| fields.get(key));
+        let slurm_host = settings.read(site_key("host"), slurm::host);
+        let slurm_root = settings.read(site_key("root"), slurm::root);
+        Ok(Self {
+            workflow_name,
+            backend,
+            context,
+            namespace,
+            slurm_host,
+            slurm_root,
+            params: settings.reader.used_params,
+        })
     }
 }
 

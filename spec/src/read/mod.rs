@@ -11,6 +11,7 @@ mod python;
 mod reader;
 mod role;
 mod settings;
+mod slurm;
 mod workspace;
 
 use std::collections::{BTreeMap, HashSet};
@@ -21,7 +22,7 @@ pub use self::matrix::MatrixKey;
 use self::matrix::MatrixReader;
 use self::order::DeclaredJob;
 use self::reader::{Reader, some_text, word};
-use crate::model::{Backend, Kubernetes, Workflow, Workspace};
+use crate::model::{Backend, Kubernetes, Slurm, Workflow, Workspace};
 use crate::problem::{Problem, Problems, Source};
 use crate::values::{self, Fault};
 use crate::yaml::{self, Node};
@@ -47,6 +48,7 @@ struct Scope<'a> {
     /// In the file's order.
     job_names: &'a [&'a str],
     known_jobs: HashSet<&'a str>,
+    slurm: &'a Slurm,
 }
 
 pub fn load(source: Source, options: &Options) -> Result<Workflow, Problems> {
@@ -115,7 +117,9 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     }
     let job_names: Vec<&str> = entries.iter().map(|entry| entry.key.as_str()).collect();
     let known_jobs = job_names.iter().copied().collect();
-    let scope = Scope { options, root: &root, workspaces: &workspaces, job_names: &job_names, known_jobs };
+    let slurm = fields.get("slurm").map(|node| slurm::read(reader, node)).unwrap_or_default();
+    let scope =
+        Scope { slurm: &slurm, options, root: &root, workspaces: &workspaces, job_names: &job_names, known_jobs };
     let mut jobs = Vec::new();
     let mut ranks = 0;
     let mut matrices = MatrixReader::new(&options.matrix);
@@ -142,6 +146,7 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
         registry: reader.value(fields.get("registry"), repository),
         backend: reader.value(fields.get("backend"), word(Backend::WORDS, Backend::from_word)),
         kubernetes: fields.get("kubernetes").map(|node| read_kubernetes(reader, node, options)).unwrap_or_default(),
+        slurm,
         storage: fields.get("storage").map(|node| settings::volume(reader, node, false)),
         name: reader.value(fields.get("name"), values::name)?,
         workspaces: workspaces.into_iter().filter_map(|(name, workspace)| Some((name, workspace?))).collect(),

@@ -208,6 +208,7 @@ impl Role {
         scope: &Scope,
     ) -> Option<Shape> {
         let mut draft = Draft::default();
+        draft.settings.slurm.clone_from(&scope.slurm.options);
         for patch in patches {
             patch.apply(&mut draft);
         }

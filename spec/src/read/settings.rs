@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value as Json;
 
 use super::reader::{Fields, Reader, any_text, some_text, word};
-use super::{Scope, base};
+use super::{Scope, base, slurm};
 use crate::base::Base;
 use crate::limits;
 use crate::model::{DEFAULT_ANNOTATIONS, Entrypoint, Settings};
@@ -18,7 +18,7 @@ use crate::yaml::Node;
 /// `None` keeps what was there; `Some(None)`, a null, goes back to the default.
 type Replace<T> = Option<Option<T>>;
 /// A `None` removes the key.
-type Merge<T> = Vec<(String, Option<T>)>;
+pub(super) type Merge<T> = Vec<(String, Option<T>)>;
 
 #[derive(Default)]
 pub(super) struct Patch {
@@ -40,6 +40,7 @@ pub(super) struct Patch {
     volumes: Vec<Json>,
     secrets: Vec<String>,
     pod: Option<Json>,
+    slurm: Merge<String>,
 }
 
 /// The result of the patches applied so far.
@@ -114,6 +115,7 @@ impl Patch {
             volumes: reader.items(fields.get("volumes")).iter().map(|node| volume(reader, node, true)).collect(),
             secrets: reader.values(fields.get("secrets"), values::object_name),
             pod: fields.get("pod").map(|node| pod(reader, node)),
+            slurm: slurm::options(reader, fields.get("slurm")),
         }
     }
 
@@ -159,6 +161,7 @@ impl Patch {
         }
         merge(&mut settings.node_selector, &self.node_selector);
         merge(&mut settings.resources, &self.resources);
+        merge(&mut settings.slurm, &self.slurm);
         settings.tolerations.extend_from_slice(&self.tolerations);
         settings.volumes.extend_from_slice(&self.volumes);
         settings.secrets.extend_from_slice(&self.secrets);
@@ -166,7 +169,7 @@ impl Patch {
     }
 }
 
-fn merge<T>(
+pub(super) fn merge<T>(
     reader: &mut Reader,
     node: Option<&Node>,
     key: fn(&str) -> Result<String, Fault>,

@@ -61,6 +61,10 @@ impl Recipe {
         recipes
     }
 
+    pub(crate) fn has_packages(&self) -> bool {
+        self.bucket.tier == grouping::Tier::Packages
+    }
+
     fn source(&self) -> LayerSource<'_> {
         LayerSource {
             bucket: self.bucket,

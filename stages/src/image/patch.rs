@@ -156,7 +156,8 @@ impl Patched {
         self.base().published_in().filter(|_| self.image.digest() == self.base().image.digest())
     }
 
-    async fn recipe(&self, position: usize) -> Result<Option<&Recipe>, Failure> {
+    /// `None` for a layer of the base.
+    pub(crate) async fn recipe(&self, position: usize) -> Result<Option<&Recipe>, Failure> {
         let Some(own) = position.checked_sub(self.base().image.layers().len()) else { return Ok(None) };
         let recipes = self
             .recipes

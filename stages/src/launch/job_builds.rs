@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use podwright_engine::{Digest, Failure, Handle, Hasher, StageIndex};
-use podwright_launch::{Delivery, Gang, JobPlan, Payload, Shape, capabilities};
+use podwright_launch::{Delivery, Gang, JobPlan, Payload, Shape, SlurmSetup, capabilities};
 use podwright_spec::{Backend as BackendKind, Job};
 
 use super::key;
@@ -102,9 +102,18 @@ impl JobBuilds {
             service_account: None,
             image_pull_secrets: Vec::new(),
             engine: None,
+            slurm: None,
             dev: None,
         };
-        if capabilities(backend).is_cluster {
+        let capabilities = capabilities(backend);
+        if capabilities.has_batch_jobs {
+            gang.slurm = Some(SlurmSetup { runtime: workflow.slurm.runtime, lines: workflow.slurm.setup.clone() });
+            // A job holds nothing while it queues, and may do so for days.
+            if !self.job.has_own_start_timeout {
+                gang.policy.start_timeout_seconds = None;
+            }
+        }
+        if capabilities.has_pods {
             gang.storage = workflow.storage.clone();
             gang.service_account = workflow.kubernetes.service_account.clone();
             gang.image_pull_secrets = workflow.kubernetes.image_pull_secrets.clone();
@@ -131,9 +140,12 @@ impl JobBuilds {
                     Payload::Files(LocalFiles::new(&builds).describe())
                 }
             };
-            let settings = shape
+            let mut settings = shape
                 .settings_on(&image_command)
                 .map_err(|fault| Failure::misuse(format!("job {}: {}", self.job.name, fault.message), fault.hint))?;
+            if !capabilities.has_batch_jobs {
+                settings.slurm.clear();
+            }
             gang.shapes.push(Shape { settings, payload });
         }
         Ok(JobPlan {

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 
 use podwright_engine::{Digest, Hasher, Key};
-use podwright_launch::{Gang, JobPlan, NeededRuns, Payload};
+use podwright_launch::{Gang, JobPlan, NeededRuns, Payload, SlurmSetup};
 use podwright_spec::{
     DEFAULT_STOP_GRACE_SECONDS, GangScheduling, Policy, Rank, Restarts, Settings, Template, TemplatePart, Variable,
 };
@@ -78,9 +78,19 @@ fn labelled_parts(gang: &Gang, code_of_shape: impl Fn(usize) -> Vec<Part>) -> Ve
 
 fn gang_parts(gang: &Gang) -> Vec<Part> {
     // A run of `dev` has a key of another kind.
-    let Gang { backend, policy: _, ranks, shapes: _, storage, service_account, image_pull_secrets, engine: _, dev: _ } =
-        gang;
-    vec![
+    let Gang {
+        backend,
+        policy: _,
+        ranks,
+        shapes: _,
+        storage,
+        service_account,
+        image_pull_secrets,
+        engine: _,
+        slurm,
+        dev: _,
+    } = gang;
+    let mut parts = vec![
         part("backend", json!(backend.to_string())),
         // Docker and Podman give the same run.
         part("engine", Value::Null),
@@ -88,7 +98,12 @@ fn gang_parts(gang: &Gang) -> Vec<Part> {
         part("ranks", ranks.iter().map(rank_json).collect()),
         part("serviceAccount", json!(service_account)),
         part("storage", json!(storage)),
-    ]
+    ];
+    if let Some(SlurmSetup { runtime, lines }) = slurm {
+        parts.push(part("runtime", json!(runtime.to_string())));
+        parts.push(part("setup", json!(lines)));
+    }
+    parts
 }
 
 fn rank_json(Rank { role, index, helper, restarts, node, shape }: &Rank) -> Value {
@@ -169,6 +184,7 @@ fn settings_parts(settings: &Settings) -> Vec<Part> {
         volumes,
         secrets,
         pod,
+        slurm,
     } = settings;
     let mut parts = vec![
         part("annotations", json!(annotations)),
@@ -189,6 +205,9 @@ fn settings_parts(settings: &Settings) -> Vec<Part> {
     }
     if !pass_env.is_empty() {
         parts.push(part("passEnv", json!(pass_env)));
+    }
+    if !slurm.is_empty() {
+        parts.push(part("slurm", json!(slurm)));
     }
     parts
 }

@@ -76,6 +76,11 @@ impl<'a> LocalFiles<'a> {
         Files { id: self.id.to_string(), copied: self.copied.id.to_string(), packages, search_paths }
     }
 
+    /// Whether ranks share this piece, and do not copy it.
+    pub(super) fn shares(&self, piece: &Piece) -> bool {
+        self.shared.contains_key(Placement::plain(&piece.to).root())
+    }
+
     pub(super) fn into_trees(self) -> Vec<StoredTree> {
         std::iter::once(self.copied).chain(self.shared.into_values()).collect()
     }

@@ -12,6 +12,7 @@ mod params;
 mod plan;
 mod render;
 mod schedule;
+mod send;
 mod slots;
 mod snapshot;
 mod submit;

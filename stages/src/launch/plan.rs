@@ -11,9 +11,11 @@ use podwright_spec::Backend as BackendKind;
 use super::job_builds::{JobBuilds, RankImage, ShapeBuild, outputs};
 use super::load::load_image;
 use super::local_files::{LocalFiles, StoredTree};
+use super::send::send_bundle;
 use crate::context::Context;
 use crate::explain::Explain;
 use crate::once::Once;
+use crate::request::Goal;
 
 /// Where a detached run's supervisor gets its image.
 #[derive(Clone)]
@@ -56,8 +58,17 @@ impl Plan {
         Ok(plan)
     }
 
-    async fn deliver(&self) -> Result<(), Failure> {
+    async fn deliver(&self, plan: &JobPlan) -> Result<(), Failure> {
         let context = &self.context;
+        if let Goal::Launch(launching) | Goal::Submit(launching) = &context.request.goal
+            && let Some(store) = launching.backend.bundles()
+        {
+            for (build, shape) in self.builds.shapes.iter().zip(&plan.gang.shapes) {
+                let id = shape.payload.bundle_id().to_owned();
+                self.staged.images.get(id.clone(), send_bundle(context, store, &id, build)).await?;
+            }
+            return Ok(());
+        }
         for shape in &self.builds.shapes {
             match shape {
                 ShapeBuild::Files { builds, .. } => {
@@ -110,8 +121,8 @@ impl Stage for Plan {
         self.make().await.map(Lookup::Hit)
     }
 
-    async fn after_hit(&self, _: StageKey, _: (), _: &JobPlan) -> Result<(), Failure> {
-        self.deliver().await
+    async fn after_hit(&self, _: StageKey, _: (), plan: &JobPlan) -> Result<(), Failure> {
+        self.deliver(plan).await
     }
 
     async fn run(&self, _: StageKey, _: ()) -> Result<Produced<JobPlan, ()>, Failure> {

@@ -1,4 +1,4 @@
-//! The Kubernetes objects of every job, for `render`.
+//! The Kubernetes objects or the batch script of every job, for `render`.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
@@ -12,12 +12,16 @@ use super::key::preview_key;
 use crate::context::Context;
 use crate::explain::Explain;
 
-pub(crate) fn render(context: &Context, jobs: &[Arc<JobBuilds>]) -> Result<Vec<Box<dyn Manifests>>, Failure> {
+pub(crate) fn render(
+    context: &Context,
+    backend: BackendKind,
+    jobs: &[Arc<JobBuilds>],
+) -> Result<Vec<Box<dyn Manifests>>, Failure> {
     let mut manifests = Vec::new();
     let mut earlier_outputs = BTreeMap::new();
     let mut earlier_runs = HashMap::new();
     for builds in jobs {
-        let plan = builds.plan(context, BackendKind::CLUSTER)?;
+        let plan = builds.plan(context, backend)?;
         let needed = runs_read_by(&plan, &earlier_runs);
         // Cells may differ in nothing but their names.
         let inputs = match plan.cell {
@@ -28,7 +32,7 @@ pub(crate) fn render(context: &Context, jobs: &[Arc<JobBuilds>]) -> Result<Vec<B
         let run = RunRequest::new(Arc::new(plan), key, needed).preview();
         earlier_outputs.insert(run.plan.job.clone(), run.output.clone());
         earlier_runs.insert(run.plan.job.clone(), run.clone());
-        manifests.push(podwright_launch::render(run).explained()?);
+        manifests.push(podwright_launch::render(run, context.request.workflow.slurm.root.as_deref()).explained()?);
     }
     Ok(manifests)
 }

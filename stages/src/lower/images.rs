@@ -41,6 +41,8 @@ impl<'a> ImageStages<'a> {
     pub(super) fn local_files(&mut self, graph: &mut Graph, image: &Image) -> Vec<Handle<Built>> {
         if !matches!(image.base, Base::Named(_)) {
             let note = "local run: the steps of `apt`, `run` and Dockerfiles are not applied; --backend container applies them";
+            let on_cluster = "with `runtime: none`, the steps of `apt`, `run` and Dockerfiles are not applied";
+            let note = if self.context.runs_on_this_machine() { note } else { on_cluster };
             self.context.note(note);
         }
         self.workspaces(graph, &image.workspaces, &Target::ThisMachine)

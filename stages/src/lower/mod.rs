@@ -8,6 +8,7 @@ mod own_image;
 
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use podwright_engine::{Execution, Failure, Graph, Report};
 use podwright_launch::Delivery;
@@ -41,7 +42,7 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     if let Goal::Launch(launching) | Goal::Submit(launching) = &request.goal {
         launches = Some(LaunchStages::add(&context, launching, &mut graph, &mut images, &jobs)?);
     }
-    if context.delivery() == Some(Delivery::Files) {
+    if context.delivery() == Some(Delivery::Files) && context.runs_on_this_machine() {
         request
             .reporter
             .note("local run: ranks are processes on this machine, and base images are not used".to_owned());
@@ -50,8 +51,10 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     let mut outcome =
         Outcome { stages: merge_plan_reports(execution(&context).run(graph).await?), ..Outcome::default() };
     let has_succeeded = outcome.stages.iter().all(|stage| stage.failure.is_none()) && !request.cancel.is_cancelled();
-    if matches!(request.goal, Goal::Render) && has_succeeded {
-        outcome.manifests = launch::render(&context, &jobs)?;
+    if let Goal::Render(backend) = request.goal
+        && has_succeeded
+    {
+        outcome.manifests = launch::render(&context, backend, &jobs)?;
     }
     for builds in &jobs {
         outcome.jobs.push(JobResult {
@@ -62,6 +65,7 @@ pub async fn execute(session: &Arc<Session>, request: Request) -> Result<Outcome
     }
     outcome.submitted = launches.as_ref().and_then(LaunchStages::submitted);
     outcome.uploaded_bytes = context.uploader.as_ref().map_or(0, |uploader| uploader.uploaded_bytes());
+    outcome.uploaded_bytes += context.sent_bytes.load(Ordering::Relaxed);
     // Freeing a large workspace's entries takes a while, and the caller need not wait for it.
     let results = (jobs, images.into_results());
     tokio::spawn(async move { drop(results) });

@@ -28,8 +28,13 @@ use crate::rank::RankId;
 use crate::record::{Run, RunRecord};
 use crate::storage::Storage;
 
-pub(super) const CAPABILITIES: Capabilities =
-    Capabilities { delivery: Delivery::LoadedImage, is_cluster: false, needs_supervisor_image: false };
+pub(super) const CAPABILITIES: Capabilities = Capabilities {
+    delivery: Delivery::LoadedImage,
+    is_cluster: false,
+    has_pods: false,
+    has_batch_jobs: false,
+    needs_supervisor_image: false,
+};
 
 pub(super) struct Containers;
 

@@ -55,8 +55,13 @@ use crate::record::{Run, RunRecord, RunStatus};
 use crate::storage::{Storage, StorageOptions};
 use crate::submission::SubmissionStore;
 
-pub(super) const CAPABILITIES: Capabilities =
-    Capabilities { delivery: Delivery::PushedImage, is_cluster: true, needs_supervisor_image: true };
+pub(super) const CAPABILITIES: Capabilities = Capabilities {
+    delivery: Delivery::PushedImage,
+    is_cluster: true,
+    has_pods: true,
+    has_batch_jobs: false,
+    needs_supervisor_image: true,
+};
 
 pub(super) struct KubernetesBackend {
     cluster: Cluster,

@@ -23,8 +23,13 @@ use crate::rank::RankId;
 use crate::record::Run;
 use crate::values::VALUES_VARIABLE;
 
-pub(super) const CAPABILITIES: Capabilities =
-    Capabilities { delivery: Delivery::Files, is_cluster: false, needs_supervisor_image: false };
+pub(super) const CAPABILITIES: Capabilities = Capabilities {
+    delivery: Delivery::Files,
+    is_cluster: false,
+    has_pods: false,
+    has_batch_jobs: false,
+    needs_supervisor_image: false,
+};
 
 const LOOPBACK: &str = "127.0.0.1";
 
@@ -152,7 +157,7 @@ fn task(state: &StateFolder, run: &Run, allocation: &Allocation, processes: &Pro
 }
 
 /// Where a path of the image is in a rank's copy. It cannot lead out of the copy.
-fn below(root: &Path, path: &str) -> PathBuf {
+pub(super) fn below(root: &Path, path: &str) -> PathBuf {
     let parts: Vec<&str> = path.split('/').filter(|part| !matches!(*part, "" | "..")).collect();
     root.join(parts.join("/"))
 }

@@ -27,7 +27,7 @@ impl Allocation {
     pub(super) fn new(run: &Run, attempt: u32, gpus: Vec<Vec<String>>) -> Result<Self, Error> {
         let gang = run.gang();
         let count = if gang.policy.framework == Framework::Tensorflow { 1 + gang.ranks.len() } else { 1 };
-        Ok(Self { attempt, ports: free_ports(count)?, gpus })
+        Ok(Self { attempt, ports: choose_ports(count)?, gpus })
     }
 
     pub(super) fn load(state: &StateFolder, run: &Run, attempt: u32) -> Option<Self> {
@@ -40,7 +40,7 @@ impl Allocation {
 }
 
 /// From below the range of outgoing connections, one of which could take a port before the rank does.
-fn free_ports(count: usize) -> Result<Vec<u16>, Error> {
+pub(crate) fn choose_ports(count: usize) -> Result<Vec<u16>, Error> {
     let mut ports = Vec::new();
     // Kept open until all are chosen, so that none is chosen twice.
     let mut listeners = Vec::new();

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 
 use crate::error::Error;
 
-pub(super) struct Child {
+pub(crate) struct Child {
     pub name: String,
     pub path: PathBuf,
 }
 
 /// Empty for a folder that cannot be read.
-pub(super) fn children(folder: &Path) -> Vec<Child> {
+pub(crate) fn children(folder: &Path) -> Vec<Child> {
     let Ok(listing) = fs::read_dir(folder) else { return Vec::new() };
     let mut children = Vec::new();
     for entry in listing.flatten() {
@@ -41,7 +41,7 @@ pub fn make_read_only(path: &Path) -> Result<(), Error> {
 }
 
 /// Also removes folders that are read-only.
-pub(super) fn remove_all(folder: &Path) -> io::Result<()> {
+pub(crate) fn remove_all(folder: &Path) -> io::Result<()> {
     fs::remove_dir_all(folder).or_else(|_| {
         make_folders_writable(folder);
         fs::remove_dir_all(folder)

@@ -1,15 +1,16 @@
 //! Reads and follows a rank's log file.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use tokio_util::sync::CancellationToken;
 
 use super::log_times::TimesReader;
 use crate::observer::LineBuffer;
+use crate::rank::{LastWrite, Millis};
 
 const BUFFER_BYTES: usize = 1 << 16;
 
@@ -64,8 +65,27 @@ pub(super) async fn read(
     Ok(())
 }
 
+/// The end of the log, or nothing if it cannot be read.
+pub(crate) fn tail(path: &Path) -> Vec<u8> {
+    const TAIL_BYTES: i64 = 1 << 18;
+    let mut tail = Vec::new();
+    if let Ok(mut file) = File::open(path) {
+        // This fails for a shorter log, which is then read from its start.
+        _ = file.seek(SeekFrom::End(-TAIL_BYTES));
+        _ = file.take(TAIL_BYTES as u64).read_to_end(&mut tail);
+    }
+    tail
+}
+
+pub(crate) fn last_write(path: &Path) -> Option<LastWrite> {
+    // Opening the file makes a network file system look at it afresh.
+    let log = File::open(path).ok()?.metadata().ok()?;
+    let at = log.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis() as Millis;
+    Some(if log.len() == 0 { LastWrite::NoLine { started: at } } else { LastWrite::Line(at) })
+}
+
 /// The start of a line that at least `count` whole lines follow, or of the log.
-fn start_of_last_lines(file: &File, size: u64, count: usize) -> io::Result<u64> {
+pub(crate) fn start_of_last_lines(file: &File, size: u64, count: usize) -> io::Result<u64> {
     let mut buffer = vec![0; BUFFER_BYTES];
     let mut line_ends = 0;
     let mut end = size;

@@ -15,7 +15,7 @@ const ENTRY_BYTES: u64 = 16;
 
 /// The log had this size at this time.
 #[derive(Clone, Copy)]
-pub(super) struct Growth {
+pub(crate) struct Growth {
     pub size: u64,
     pub time: Millis,
 }
@@ -28,7 +28,7 @@ impl Growth {
     }
 }
 
-pub(super) struct TimesWriter {
+pub(crate) struct TimesWriter {
     times: File,
     size: u64,
     entries: u64,
@@ -36,12 +36,12 @@ pub(super) struct TimesWriter {
 
 impl TimesWriter {
     /// Before the log exists, so that no reader finds a log without its times.
-    pub(super) fn create(log_path: &Path) -> io::Result<Self> {
+    pub(crate) fn create(log_path: &Path) -> io::Result<Self> {
         Ok(Self { times: File::create(log_path.with_extension(EXTENSION))?, size: 0, entries: 0 })
     }
 
     /// If the disk is full, these lines get the time of a later entry.
-    pub(super) fn note(&mut self, log: &File) {
+    pub(crate) fn note(&mut self, log: &File) {
         let Ok(Growth { size, time }) = Growth::of(log) else { return };
         let entry = [size.to_le_bytes(), time.to_le_bytes()];
         if size > self.size && self.times.write_all_at(entry.as_flattened(), self.entries * ENTRY_BYTES).is_ok() {
@@ -51,7 +51,7 @@ impl TimesWriter {
     }
 }
 
-pub(super) struct TimesReader {
+pub(crate) struct TimesReader {
     times: File,
     next_entry: u64,
     latest: Millis,
@@ -59,7 +59,7 @@ pub(super) struct TimesReader {
 
 impl TimesReader {
     /// Reads from this position of the log on. `None` for a log of release 0.1.0, which kept no times.
-    pub(super) fn open(log_path: &Path, position: u64) -> Option<Self> {
+    pub(crate) fn open(log_path: &Path, position: u64) -> Option<Self> {
         let mut this = Self { times: File::open(log_path.with_extension(EXTENSION)).ok()?, next_entry: 0, latest: 0 };
         let mut end = this.times.metadata().ok()?.len() / ENTRY_BYTES;
         while this.next_entry < end {
@@ -80,7 +80,7 @@ impl TimesReader {
     }
 
     /// The first growth past a position that has been read. Past the last entry, that is the log as it is now.
-    pub(super) fn growth_past(&mut self, position: u64, log: &File) -> io::Result<Growth> {
+    pub(crate) fn growth_past(&mut self, position: u64, log: &File) -> io::Result<Growth> {
         let growth = loop {
             match self.entry(self.next_entry) {
                 Some(entry) if entry.size <= position => self.next_entry += 1,

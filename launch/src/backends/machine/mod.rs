@@ -6,8 +6,8 @@ mod exec;
 mod gpus;
 mod handle;
 mod keeper;
-mod log_reader;
-mod log_times;
+pub(super) mod log_reader;
+pub(super) mod log_times;
 pub(super) mod ports;
 mod rank_files;
 mod rank_folder;
@@ -19,21 +19,21 @@ mod submissions;
 mod sweep;
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
-use std::io::{self, Read, Seek, SeekFrom};
+use std::fs;
+use std::io;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use tokio::net::TcpStream;
 use tokio_util::sync::CancellationToken;
 
-pub(super) use self::allocation::Allocation;
+pub(super) use self::allocation::{Allocation, choose_ports};
 pub use self::disk::make_read_only;
-use self::disk::{create_atomically, remove_all, write_atomically};
-pub(super) use self::disk::{set_mode, write_public_folder};
+pub(super) use self::disk::{children, remove_all, set_mode, write_public_folder};
+use self::disk::{create_atomically, write_atomically};
 use self::handle::MachineRun;
 pub(crate) use self::keeper::run_keeper;
-pub(super) use self::rank_files::{RankFiles, RankPackages};
+pub(super) use self::rank_files::{RankFiles, RankPackages, link_contents};
 use self::rank_folder::poll_interval;
 pub(super) use self::rank_folder::{RankFolder, Task};
 pub(super) use self::runtime::{Runtime, SHARED_FOLDER};
@@ -42,7 +42,6 @@ use self::spawner::{ProcessSpawner, SupervisorLock};
 use self::state::RUN_FILE;
 pub use self::state::{GcGuard, StateFolder, WorkflowLock};
 use self::sweep::REMOVED_PREFIX;
-pub use self::sweep::{SweepOptions, Swept};
 use crate::backend::{Backend, BackendSettings, RunFilter, RunHandle};
 use crate::error::Error;
 use crate::exec::{ExecRequest, ExecSession, not_running};
@@ -227,13 +226,6 @@ impl Backend for MachineBackend {
     }
 
     async fn log_tail(&self, run: &Run, id: RankId) -> Vec<u8> {
-        const TAIL_BYTES: i64 = 1 << 18;
-        let mut tail = Vec::new();
-        if let Ok(mut file) = File::open(RankFolder(self.state.rank_folder(run, id)).log_path()) {
-            // This fails for a shorter log, which is then read from its start.
-            _ = file.seek(SeekFrom::End(-TAIL_BYTES));
-            _ = file.take(TAIL_BYTES as u64).read_to_end(&mut tail);
-        }
-        tail
+        log_reader::tail(&RankFolder(self.state.rank_folder(run, id)).log_path())
     }
 }

@@ -46,7 +46,7 @@ impl RankFiles {
 }
 
 /// One link for each entry, so that the rank can still add or replace a package for itself.
-fn link_contents(from: &Path, to: &Path) -> io::Result<()> {
+pub(crate) fn link_contents(from: &Path, to: &Path) -> io::Result<()> {
     for entry in fs::read_dir(from)? {
         let entry = entry?;
         symlink(entry.path(), to.join(entry.file_name()))?;

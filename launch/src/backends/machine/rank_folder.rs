@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +18,7 @@ use crate::processes::kill_with_variable;
 use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::now;
 use crate::stored::{StoredFault, parse, to_json};
-use crate::values::{InvalidValues, MOST_VALUES_BYTES, Values, parse_values};
+use crate::values::read_values;
 
 const TASK_FILE: &str = "task.json";
 const LOG_FILE: &str = "log";
@@ -124,19 +124,6 @@ impl RankFolder {
         self.0.join(VALUES_FILE)
     }
 
-    fn read_values(&self) -> Result<Values, InvalidValues> {
-        let path = self.values_path();
-        let mut bytes = Vec::new();
-        let read = match path.metadata() {
-            // An earlier release made this folder, or the rank has removed the file.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(0),
-            Ok(metadata) if !metadata.is_file() => Err(io::Error::other("it is not a plain file")),
-            _ => File::open(&path).and_then(|file| file.take(MOST_VALUES_BYTES as u64 + 1).read_to_end(&mut bytes)),
-        };
-        read.map_err(|error| InvalidValues(format!("the file cannot be read: {error}")))?;
-        parse_values(&bytes)
-    }
-
     pub(crate) fn has_keeper(&self) -> bool {
         File::open(self.0.join(LOCK_FILE)).is_ok_and(|lock| lock.try_lock_shared().is_err())
     }
@@ -163,7 +150,7 @@ impl RankFolder {
             ..RankStatus::new(id, state)
         };
         if state == RankState::Succeeded {
-            status.take_values(|| self.read_values());
+            status.take_values(|| read_values(&self.values_path()));
         }
         Some(status)
     }
@@ -175,9 +162,7 @@ impl RankFolder {
     }
 
     pub(super) fn last_write(&self) -> Option<LastWrite> {
-        let log = self.log_path().metadata().ok()?;
-        let at = log.modified().ok()?.duration_since(SystemTime::UNIX_EPOCH).ok()?.as_millis() as Millis;
-        Some(if log.len() == 0 { LastWrite::NoLine { started: at } } else { LastWrite::Line(at) })
+        super::log_reader::last_write(&self.log_path())
     }
 
     /// An empty file needs no room on the disk.

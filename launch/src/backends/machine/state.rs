@@ -136,10 +136,7 @@ impl StateFolder {
 
     /// Leaves out records that cannot be read.
     pub(super) fn records(&self, filter: RunFilter) -> Vec<RunRecord> {
-        let prefix = match filter {
-            RunFilter { workflow: Some(workflow), job: Some(job) } => names::run_prefix(workflow, job),
-            _ => String::new(),
-        };
+        let prefix = filter.name_prefix();
         let mut records = Vec::new();
         for child in children(&self.runs()) {
             if child.name.starts_with(&prefix)

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use super::disk::{Child, children, remove_all};
@@ -10,27 +10,13 @@ use super::state::StateFolder;
 use crate::error::Error;
 use crate::names;
 use crate::record::Run;
+use crate::retention::{SweepOptions, Swept};
 
 /// Begins the name of a run's folder while it is being removed.
 pub(super) const REMOVED_PREFIX: &str = ".removed-";
 /// A run's draft that is older than this was left by a crash.
 const DRAFT_LIFETIME: Duration = Duration::from_secs(3600);
 const LOCKS_AT_ONCE: usize = 128;
-
-pub struct SweepOptions {
-    /// Also remove output folders that have something in them.
-    pub outputs: bool,
-    /// For a dry run, the runs that would have been removed. Nothing is changed then.
-    pub dry_run: Option<HashSet<String>>,
-}
-
-/// The output folders that no run names and that have something in them.
-#[derive(Default)]
-pub struct Swept {
-    pub removed_outputs: Vec<PathBuf>,
-    pub kept_outputs: Vec<PathBuf>,
-    pub failures: Vec<(PathBuf, std::io::Error)>,
-}
 
 impl StateFolder {
     /// Fails, having removed no output, if a record cannot be read: it may name anything.
@@ -56,7 +42,7 @@ impl StateFolder {
             }
             if options.dry_run.is_none() {
                 if let Err(error) = remove_all(&path) {
-                    swept.failures.push((path, error));
+                    swept.failures.push((path, error.to_string()));
                     continue;
                 }
                 _ = fs::remove_file(self.owners().join(&name));

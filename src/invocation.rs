@@ -286,7 +286,9 @@ impl Invocation {
         };
         let search = ProgramSearch::new(own_program(), &self.environment);
         let find_program = move |architecture: &str| {
-            search.find(architecture).map_err(|failure| podwright_launch::Error::new(failure.message, failure.hint))
+            search
+                .find(architecture)
+                .map_err(|failure| podwright_launch::Error::new(failure.message, failure.hint.unwrap_or_default()))
         };
         Ok(BackendSettings {
             host: setting("PODWRIGHT_SLURM_HOST", &location.slurm_host)?,

@@ -1,0 +1,14 @@
+//! Jobs on a real 3-node Slurm with Apptainer, as an ordinary user. `tests/cluster/suite` sets it up and runs these.
+
+#[path = "../harness/mod.rs"]
+mod harness;
+
+mod citizen;
+mod disruptions;
+mod failures;
+mod images;
+mod refusals;
+mod runs;
+mod scripts;
+mod site;
+mod text;

@@ -6,6 +6,7 @@ mod harness;
 mod citizen;
 mod disruptions;
 mod failures;
+mod frameworks;
 mod images;
 mod refusals;
 mod runs;

@@ -39,6 +39,8 @@ pub(crate) struct Addresses {
     pub storage: Option<String>,
     /// Whether all ranks share one network and one file system.
     pub is_one_host: bool,
+    /// Whether ranks have their nodes' networks and one user, so that each ssh server has a port of its own.
+    pub has_node_networks: bool,
 }
 
 pub(crate) struct Peer {
@@ -138,7 +140,7 @@ impl<'a> Processes<'a> {
             Framework::Torch => variables.extend(self.torch_variables(number)),
             Framework::Jax => variables.extend(self.jax_variables(number)),
             Framework::Mpi => {
-                variables.extend(mpi::variables(self.addresses));
+                variables.extend(mpi::variables(number, self.addresses));
                 command = Some(mpi::command(number, command, self.addresses));
             }
         }

@@ -6,6 +6,13 @@ task=$1
 shift
 keys=/podwright/ssh
 home=/dev/shm/podwright-ssh
+key=$home/key
+config=$home/config
+# Where ranks have their nodes' networks, the supervisor has written these, and each rank has a port of its own.
+if [ -n "${PODWRIGHT_SSH_HOME-}" ]; then
+  keys=${0%/*} home=$PODWRIGHT_SSH_HOME
+  key=$keys/key config=$keys/ssh-config
+fi
 
 fail() {
   echo "podwright: $1" >&2
@@ -20,9 +27,11 @@ pause() {
 # ssh refuses a key that others can read, as they can in a mounted Secret.
 configure_ssh() {
   command -v ssh >/dev/null || fail "this image has no ssh client"
-  (umask 077 && mkdir -p "$home" && cat "$keys/key" >"$home/key")
+  (umask 077 && mkdir -p "$home")
+  [ -z "${PODWRIGHT_SSH_HOME-}" ] || return 0
+  (umask 077 && cat "$keys/key" >"$key")
   echo "podwright $(cat "$keys/key.pub")" >"$home/known_hosts"
-  cat >"$home/config" <<END
+  cat >"$config" <<END
 Port 2222
 IdentityFile $home/key
 IdentitiesOnly yes
@@ -63,9 +72,17 @@ status_field() {
 own_processes() {
   for folder in /proc/[0-9]*; do
     # shellcheck disable=SC3013 # dash, bash and busybox have -ef
-    if [ "$folder/ns/mnt" -ef /proc/self/ns/mnt ]; then echo "${folder#/proc/}"; fi
+    if [ "$folder/ns/mnt" -ef /proc/self/ns/mnt ] && has_own_home "$folder"; then echo "${folder#/proc/}"; fi
   done
 }
+
+# With no container, the node's other ranks and jobs have the same mounts.
+has_own_home() {
+  [ -z "${PODWRIGHT_SSH_HOME-}" ] || case $(cat "$1/environ") in
+    *"PODWRIGHT_SSH_HOME=$PODWRIGHT_SSH_HOME"*) true ;;
+    *) false ;;
+  esac
+} 2>/dev/null
 
 has_mpi_rank() {
   case $(cat "/proc/$1/environ") in
@@ -131,7 +148,7 @@ launch() {
   deadline=$(($(date +%s) + $(cat "${0%/*}/mpi-wait")))
   tries=0
   for worker in $workers; do
-    until answer=$(ssh -F "$home/config" -o ConnectionAttempts=1 -n "$worker" true 2>&1); do
+    until answer=$(ssh -F "$config" -o ConnectionAttempts=1 -n "$worker" true 2>&1); do
       case $answer in
         *denied* | *"No user exists"*) fail "cannot log in to $worker: $answer. All ranks must run as one user that has a shell" ;;
       esac
@@ -152,7 +169,7 @@ launch() {
   trap 'exit 143' TERM
   # If one worker is told to stop, all processes may save and exit with 0. Such a worker no longer answers.
   for worker in $workers; do
-    if ! answer=$(ssh -F "$home/config" -n "$worker" true 2>&1); then
+    if ! answer=$(ssh -F "$config" -n "$worker" true 2>&1); then
       echo "podwright: $worker was stopped before the command ended: $answer" >&2
       exit 1
     fi
@@ -170,7 +187,7 @@ serve() {
   cat >>"$home/enter" <<'END'
 cd "$PWD" && eval "$SSH_ORIGINAL_COMMAND"
 END
-  "$sshd" -D -e -f /dev/null -p 2222 -h "$home/key" -o "AuthorizedKeysFile $keys/key.pub" \
+  "$sshd" -D -e -f /dev/null -p "${PODWRIGHT_SSH_PORT:-2222}" -h "$key" -o "AuthorizedKeysFile $keys/key.pub" \
     -o "ForceCommand /bin/sh $home/enter" -o "StrictModes no" -o "PidFile none" -o "LogLevel ERROR" \
     -o "PasswordAuthentication no" -o "ChallengeResponseAuthentication no" -o "MaxStartups 1000" &
   listener=$!

@@ -88,6 +88,7 @@ impl Runtime for Containers {
             shared: SHARED_MOUNT.to_owned(),
             storage: Some(STORAGE_MOUNT.to_owned()),
             is_one_host: false,
+            has_node_networks: false,
         }
     }
 

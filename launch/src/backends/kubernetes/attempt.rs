@@ -160,5 +160,6 @@ pub(super) fn addresses(run: &Run, attempt: u32) -> Addresses {
         shared: SHARED_MOUNT.to_owned(),
         storage: run.gang().storage.as_ref().map(|_| STORAGE_MOUNT.to_owned()),
         is_one_host: false,
+        has_node_networks: false,
     }
 }

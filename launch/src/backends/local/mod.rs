@@ -88,6 +88,7 @@ impl Runtime for LocalProcesses {
             shared: state.attempt_folder(run, allocation.attempt).join(SHARED_FOLDER).display().to_string(),
             storage: Some(state.outputs().display().to_string()),
             is_one_host: true,
+            has_node_networks: false,
         }
     }
 

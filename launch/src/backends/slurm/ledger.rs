@@ -148,6 +148,7 @@ impl Placement {
             shared,
             storage: Some(storage),
             is_one_host: false,
+            has_node_networks: true,
         }
     }
 }

@@ -12,8 +12,8 @@ use crate::record::Run;
 pub(super) const READ_PROFILE: &str =
     "{ path=$PATH; . /etc/profile </dev/null >/dev/null 2>&1 || true; export PATH=$path:$PATH; }";
 
-fn is_plain(text: &str) -> bool {
-    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:,+@".contains(c))
+pub(super) fn is_plain(text: &str) -> bool {
+    !text.is_empty() && text.chars().all(|c| c.is_ascii_alphanumeric() || "/._-:+@".contains(c))
 }
 
 /// As one word for a shell. A leading `~/` is the user's home.

@@ -4,20 +4,23 @@ use podwright_spec::{Framework, Settings};
 
 use crate::backends::slurm::components::{KNOWN_RESOURCES, find_conflict};
 use crate::backends::slurm::rank::{Volume, is_passed_by_apptainer};
+use crate::backends::slurm::root::Root;
+use crate::backends::slurm::script::is_plain;
 use crate::backends::slurm::uses_apptainer;
 use crate::error::Error;
 use crate::plan::Gang;
 use crate::record::Run;
 
 /// Returns the warnings.
-pub(super) fn check(run: &Run) -> Result<Vec<String>, Error> {
+pub(super) fn check(run: &Run, root: &Root) -> Result<Vec<String>, Error> {
     let gang = run.gang();
     let job = run.plan.declared_name();
     if let Some(conflict) = find_conflict(gang) {
         return Err(Error::misuse(format!("job {job}: {conflict}"), "give them the same `slurm` options"));
     }
-    if gang.policy.framework == Framework::Mpi {
-        return Err(Error::misuse(format!("job {job}: the slurm backend does not run MPI"), "use another backend"));
+    if gang.policy.framework == Framework::Mpi && !uses_apptainer(gang) && !is_plain(&root.path().to_string_lossy()) {
+        let message = format!("job {job}: mpirun would split the path {}", root.path().display());
+        return Err(Error::misuse(message, "use a `slurm.root` of letters, digits and / . _ -"));
     }
     let settings = gang.shapes.iter().map(|shape| &shape.settings);
     let mut names = settings.flat_map(|settings| settings.env.keys().chain(&settings.pass_env));

@@ -133,7 +133,7 @@ impl Backend for SlurmBackend {
     }
 
     async fn check(&self, run: &Run) -> Result<Vec<String>, Error> {
-        let warnings = check::check(run)?;
+        let warnings = check::check(run, &self.root)?;
         self.check_at_cluster(run, false).await?;
         Ok(warnings)
     }

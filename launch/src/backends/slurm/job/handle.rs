@@ -21,10 +21,10 @@ use crate::backend::{INTERNAL_COMMAND, RunHandle};
 use crate::backends::machine::{choose_ports, log_reader};
 use crate::backends::slurm::ledger::{EntryState, Placement, RankEntry, RankTable, SHARED_FOLDER};
 use crate::backends::slurm::rank::{Ending, HEARTBEAT, RankTask, Report};
-use crate::backends::slurm::root::{Root, io_error};
+use crate::backends::slurm::root::{Root, io_error, replace_file};
 use crate::backends::slurm::{RANK_TASK, scheduler};
 use crate::error::Error;
-use crate::framework;
+use crate::framework::{self, mpi};
 use crate::observer::Observer;
 use crate::plan::SupervisorImage;
 use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
@@ -144,6 +144,13 @@ impl JobRun {
         }
         for (name, text) in framework::shared_files(run, &placement.addresses(&self.root, run)) {
             fs::write(shared.join(name), text).map_err(io_error("write to", &shared))?;
+        }
+        if run.gang().policy.framework == Framework::Mpi {
+            let [(private_name, private), (public_name, public)] = mpi::keys()?;
+            let known_hosts = format!("podwright {public}");
+            for (name, text) in [(private_name, private), (public_name, public), ("known_hosts", known_hosts)] {
+                replace_file(&shared.join(name), text.as_bytes())?;
+            }
         }
         Ok(self.table.placement.insert(placement).clone())
     }
@@ -382,7 +389,8 @@ impl RunHandle for JobRun {
         Ok(())
     }
 
-    async fn delete_attempt_resources(&mut self, _attempt: u32) -> Result<(), Error> {
+    async fn delete_attempt_resources(&mut self, attempt: u32) -> Result<(), Error> {
+        _ = fs::remove_file(self.root.attempt_folder(&self.record.run.name, attempt).join(SHARED_FOLDER).join("key"));
         Ok(())
     }
 

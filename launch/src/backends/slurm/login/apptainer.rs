@@ -59,9 +59,11 @@ impl Server {
         let draft = self.root.new_draft()?;
         self.write_layout(base, &draft.0.join("image")).map_err(io_error("write to", &draft.0))?;
         // The login node's /tmp may be small, and a cache would hold the layers a second time.
-        let build =
-            "APPTAINER_TMPDIR=$PWD exec apptainer --silent build --disable-cache --fix-perms --sandbox base oci:image";
-        let output = after_setup(setup, build, &draft.0).await?;
+        let build = "APPTAINER_TMPDIR=$PWD exec apptainer --silent build --disable-cache --fix-perms --sandbox \"$PWD/base\" oci:image";
+        // Apptainer's shell would read the quotes in a path, so it gets a plain name for the folder.
+        let link = tempfile::Builder::new().make(|link| symlink(&draft.0, link));
+        let link = link.map_err(io_error("write to", &std::env::temp_dir()))?;
+        let output = after_setup(setup, build, link.path()).await?;
         if !output.status.success() {
             return Err(Error::new(
                 format!("Apptainer cannot convert the base: {}", last_lines(&output.stderr).join("; ")),
@@ -79,12 +81,12 @@ impl Server {
             let media_type = format!("application/vnd.oci.image.{kind}");
             json!({"mediaType": media_type, "digest": format!("sha256:{digest}"), "size": size})
         };
-        let write_document = |kind: &str, document: Value| -> io::Result<Value> {
-            let text = document.to_string();
-            let digest = hex::encode(Sha256::digest(&text));
-            fs::write(blobs.join(&digest), &text)?;
-            Ok(descriptor(kind, &digest, text.len() as u64))
+        let write_blob = |kind: &str, bytes: &[u8]| -> io::Result<Value> {
+            let digest = hex::encode(Sha256::digest(bytes));
+            fs::write(blobs.join(&digest), bytes)?;
+            Ok(descriptor(kind, &digest, bytes.len() as u64))
         };
+        let write_document = |kind: &str, document: Value| write_blob(kind, document.to_string().as_bytes());
         let mut layers = Vec::new();
         for digest in &base.layers {
             let (layer, link) = (self.root.layers().join(digest), blobs.join(digest));
@@ -93,7 +95,12 @@ impl Server {
             }
             layers.push(descriptor(layer_kind(&layer)?, digest, layer.metadata()?.len()));
         }
-        let diff_ids: Vec<String> = base.diff_ids.iter().map(|digest| format!("sha256:{digest}")).collect();
+        let mut diff_ids: Vec<Value> = base.diff_ids.iter().map(|digest| format!("sha256:{digest}").into()).collect();
+        // Apptainer refuses `scratch`, and takes an empty archive.
+        if layers.is_empty() {
+            layers.push(write_blob("layer.v1.tar", &[0; 1024])?);
+            diff_ids.push(layers[0]["digest"].clone());
+        }
         let rootfs = json!({"type": "layers", "diff_ids": diff_ids});
         let config = json!({"architecture": base.architecture, "os": "linux", "config": {}, "rootfs": rootfs});
         let config = write_document("config.v1+json", config)?;

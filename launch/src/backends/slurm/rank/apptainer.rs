@@ -7,7 +7,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use podwright_spec::{GPU, Settings};
+use podwright_spec::{Framework, GPU, Settings};
 
 use super::{Prepared, Setting, Volume};
 use crate::backends::local::below;
@@ -17,7 +17,7 @@ use crate::backends::slurm::root::io_error;
 use crate::bundle::Bundle;
 use crate::dev::commands::{FOLDER_MOUNT, FOLDER_VARIABLE};
 use crate::error::Error;
-use crate::framework::{SHARED_MOUNT, STORAGE_MOUNT};
+use crate::framework::{SHARED_MOUNT, STORAGE_MOUNT, mpi};
 use crate::values::{VALUES_MOUNT, VALUES_VARIABLE};
 
 /// Apptainer sets variables with a shell of its own, and after a name that this refuses it sets none at all.
@@ -72,6 +72,10 @@ pub(super) fn prepare(Setting { root, run, id, bundle, mut process, scratch }: S
     fs::write(&values, "").map_err(io_error("write", &values))?;
     process.env.entry(VALUES_VARIABLE.to_owned()).or_insert(VALUES_MOUNT.to_owned());
 
+    if run.gang().policy.framework == Framework::Mpi {
+        process.env.insert(mpi::HOME_VARIABLE.to_owned(), "/podwright/ssh".to_owned());
+    }
+
     let mut words = command_in_image(settings, &bundle, process.command);
     if let Some(dev) = &run.gang().dev {
         container.add_folder(FOLDER_MOUNT.as_ref())?;
@@ -84,7 +88,7 @@ pub(super) fn prepare(Setting { root, run, id, bundle, mut process, scratch }: S
     let mut env = bundle.env;
     env.extend(process.env);
     container.set_environment(env)?;
-    let base = container.base.clone();
+    let base = container.link_to(&container.base.clone())?;
     container.command.arg(base).args(words);
     Ok(Prepared { command: container.command, values })
 }
@@ -99,7 +103,7 @@ fn command_in_image(settings: &Settings, bundle: &Bundle, command: Option<Vec<St
 }
 
 impl Container<'_> {
-    /// A plain name for a path, since Apptainer splits its options at commas and colons.
+    /// A plain name for a path, since Apptainer splits its options at commas and colons, and its shell reads quotes.
     fn link_to(&mut self, path: &Path) -> Result<String, Error> {
         self.links += 1;
         let link = self.scratch.join(format!("link-{}", self.links));

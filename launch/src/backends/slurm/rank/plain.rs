@@ -3,6 +3,8 @@
 use std::fs;
 use std::process::Command;
 
+use podwright_spec::Framework;
+
 use super::{Prepared, Setting};
 use crate::backends::local::below;
 use crate::backends::machine::{Task, link_contents};
@@ -10,6 +12,7 @@ use crate::backends::slurm::root::io_error;
 use crate::backends::slurm::scheduler::is_slurms_own;
 use crate::dev::commands::FOLDER_VARIABLE;
 use crate::error::Error;
+use crate::framework::mpi;
 use crate::values::VALUES_VARIABLE;
 
 pub(super) fn prepare(Setting { root, run, id, bundle, process, scratch }: Setting) -> Result<Prepared, Error> {
@@ -26,6 +29,9 @@ pub(super) fn prepare(Setting { root, run, id, bundle, process, scratch }: Setti
     };
     fs::create_dir_all(&task.working_dir).map_err(io_error("create", &task.working_dir))?;
     task.env.entry(VALUES_VARIABLE.to_owned()).or_insert(values.display().to_string());
+    if run.gang().policy.framework == Framework::Mpi {
+        task.env.insert(mpi::HOME_VARIABLE.to_owned(), scratch.join("ssh").display().to_string());
+    }
     if let Some(dev) = &run.gang().dev {
         task.command = dev.agent_command(run.gang().ranks[id.rank].shape, &files.display().to_string(), &[]);
         task.env.insert(FOLDER_VARIABLE.to_owned(), scratch.join("agent").display().to_string());

@@ -3,8 +3,6 @@
 use std::path::Path;
 use std::process::Command;
 
-use serde_json::json;
-
 use crate::harness::{Project, shell, suite_setting};
 use crate::site::OnSlurm;
 
@@ -28,7 +26,8 @@ fn racing_runs_convert_a_base_once_and_an_edit_sends_only_itself_and_gc_frees_it
     let wrappers = site.wrap("apptainer", "echo \"$*\" >>$here/calls; PATH=${PATH#*:} exec apptainer \"$@\"");
     let conversions = || std::fs::read_to_string(wrappers.join("calls")).unwrap().matches(" build ").count();
     let weights: Vec<u8> = std::iter::repeat_with(|| fastrand::u8(..)).take(5 << 20).collect();
-    site.write("code/weights.bin", weights).write("code/main.sh", "echo first $(wc -c <weights.bin)");
+    site.write("code/weights.bin", weights)
+        .write("code/main.sh", "echo first $(wc -c <weights.bin); echo spoilt >weights.bin");
     let other = site.on_another_machine();
     other.write("code/main.sh", "echo other");
     let (mut one, mut two) = (site.spawn("run"), other.spawn("run"));
@@ -36,8 +35,8 @@ fn racing_runs_convert_a_base_once_and_an_edit_sends_only_itself_and_gc_frees_it
     two.finish().ok().says("] other");
     assert_eq!((conversions(), count(&site.root.join("bases"))), (1, 1));
 
-    site.write("code/main.sh", "echo second; touch $PODWRIGHT_OUTPUT/kept");
-    let uploaded = site.run("run --json").ok().says("] second").summary().uploaded();
+    site.write("code/main.sh", "echo second $(wc -c <weights.bin); touch $PODWRIGHT_OUTPUT/kept");
+    let uploaded = site.run("run --json").ok().says("] second 5242880").summary().uploaded();
     assert!((1..2000).contains(&uploaded), "{uploaded}");
     assert_eq!(conversions(), 1);
 
@@ -55,14 +54,16 @@ fn racing_runs_convert_a_base_once_and_an_edit_sends_only_itself_and_gc_frees_it
         ]))
     };
     age();
+    assert_eq!(count(&site.root.join("unpacked")), 1);
     site.run("gc").ok();
-    site.run("rerun job").ok().says("] second");
+    assert_eq!(count(&site.root.join("unpacked")), 0);
+    site.run("rerun job").ok().says("] second 5242880");
     site.assert_no_job_is_left();
     assert_eq!(site.summary("gc --all").0["removedRuns"].as_array().unwrap().len(), 4);
     assert_eq!((count(&site.root.join("bases")), count(&site.root.join("outputs"))), (1, 2));
     age();
     site.run("gc --outputs").ok();
-    for folder in ["runs", "outputs", "bases", "layers", "bundles", "drafts"] {
+    for folder in ["runs", "outputs", "bases", "layers", "bundles", "unpacked", "drafts"] {
         assert_eq!(count(&site.root.join(folder)), 0, "{folder}");
     }
 }

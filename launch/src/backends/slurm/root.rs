@@ -5,7 +5,7 @@
 //! runs/NAME/{run.json, status.N, job.N, ranks.json, variables.json, job.log}
 //! runs/NAME/attempt-N/{shared/, rank-R.log, rank-R.times}
 //! outputs/FOLDER/    owners/FOLDER.N
-//! bundles/ID.json    layers/DIGEST    bases/DIGEST/    packages/ID/    programs/ID/podwright
+//! bundles/ID.json    layers/DIGEST    bases/DIGEST/    packages/ID/    unpacked/DIGEST/    programs/ID/podwright
 //! drafts/
 //! ```
 
@@ -95,6 +95,11 @@ impl Root {
 
     pub(super) fn packages(&self) -> PathBuf {
         self.0.join("packages")
+    }
+
+    /// Large layers of workspaces, which ranks in Apptainer read in place. They can be unpacked again at any time.
+    pub(super) fn unpacked(&self) -> PathBuf {
+        self.0.join("unpacked")
     }
 
     pub(super) fn programs(&self) -> PathBuf {
@@ -286,6 +291,21 @@ pub(super) fn decode<T: DeserializeOwned>(path: &Path, bytes: &[u8]) -> Result<T
 }
 
 impl Root {
+    /// The bundle's own layers that take longer to unpack than to mount.
+    pub(super) fn layers_to_stack<'a>(&self, bundle: &'a Bundle) -> Vec<&'a String> {
+        const SMALLEST: u64 = 256 << 10;
+        /// The names of all must fit the 4 KiB of a mount's options.
+        const MOST: usize = 32;
+        if bundle.base.is_none() {
+            return Vec::new();
+        }
+        let size = |digest: &String| self.layers().join(digest).metadata().map_or(0, |file| file.len());
+        let mut layers: Vec<&String> = bundle.own_layers.iter().filter(|digest| size(digest) >= SMALLEST).collect();
+        layers.sort_by_cached_key(|digest| std::cmp::Reverse(size(digest)));
+        layers.truncate(MOST);
+        layers
+    }
+
     /// Layers that Podwright packed only add files, so their order does not matter.
     pub(super) fn unpack_layers(&self, digests: &[String], folder: &Path) -> Result<(), Error> {
         fs::create_dir_all(folder).map_err(io_error("create", folder))?;

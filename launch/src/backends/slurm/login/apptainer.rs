@@ -6,6 +6,7 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::process::Output;
 
+use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 
@@ -20,7 +21,19 @@ async fn after_setup(setup: &[String], line: &str, folder: &Path) -> Result<Outp
     let mut bash = scheduler::command("bash");
     // `setup` may change the folder.
     let text = format!("{}cd \"$1\" && {line}", script::setup(setup));
-    bash.args(["-c", &text, "bash"]).arg(folder).output().await.map_err(io_error("run", Path::new("bash")))
+    let failed = io_error("run", Path::new("bash"));
+    let child = bash.args(["-c", &text, "bash"]).arg(folder).spawn().map_err(&failed)?;
+    let _group = child.id().and_then(|id| Pid::from_raw(id as i32)).map(ProcessGroup);
+    child.wait_with_output().await.map_err(&failed)
+}
+
+/// Is killed when it is dropped, so that a conversion ends with its caller.
+struct ProcessGroup(Pid);
+
+impl Drop for ProcessGroup {
+    fn drop(&mut self) {
+        _ = kill_process_group(self.0, Signal::KILL);
+    }
 }
 
 impl Server {
@@ -58,12 +71,13 @@ impl Server {
         }
         let draft = self.root.new_draft()?;
         self.write_layout(base, &draft.0.join("image")).map_err(io_error("write to", &draft.0))?;
-        // The login node's /tmp may be small, and a cache would hold the layers a second time.
-        let build = "APPTAINER_TMPDIR=$PWD exec apptainer --silent build --disable-cache --fix-perms --sandbox \"$PWD/base\" oci:image";
-        // Apptainer's shell would read the quotes in a path, so it gets a plain name for the folder.
-        let link = tempfile::Builder::new().make(|link| symlink(&draft.0, link));
-        let link = link.map_err(io_error("write to", &std::env::temp_dir()))?;
-        let output = after_setup(setup, build, link.path()).await?;
+        // The login node's /tmp may be small. But Apptainer's shell would read the quotes in the root's path.
+        let place_to_build = if script::is_plain(&draft.0.to_string_lossy()) { "$PWD" } else { "${TMPDIR:-/tmp}" };
+        let build = format!(
+            r#"work=$(mktemp -d -p "{place_to_build}") && export APPTAINER_TMPDIR=$work && trap 'rm -rf "$work"' EXIT &&
+            apptainer --silent build --disable-cache --fix-perms --sandbox "$work/base" oci:image && mv "$work/base" ."#
+        );
+        let output = after_setup(setup, &build, &draft.0).await?;
         if !output.status.success() {
             return Err(Error::new(
                 format!("Apptainer cannot convert the base: {}", last_lines(&output.stderr).join("; ")),

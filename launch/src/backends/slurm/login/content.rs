@@ -95,6 +95,20 @@ impl Server {
         .await
     }
 
+    /// So that a rank's start does not grow with its workspaces, and an edit unpacks one layer once.
+    pub(super) fn unpack_large_layers(&self, id: &str) -> Result<(), Error> {
+        let Some(bundle) = self.root.read_bundle(id)? else { return Ok(()) };
+        for digest in self.root.layers_to_stack(&bundle) {
+            let place = self.root.unpacked().join(digest);
+            if !touch(&place) {
+                let draft = self.root.new_draft()?;
+                self.root.unpack_layers(std::slice::from_ref(digest), &draft.0.join("upper"))?;
+                publish(&draft.0, &place)?;
+            }
+        }
+        Ok(())
+    }
+
     fn unpack_packages(&self, bundle: &Bundle, place: &Path) -> Result<(), Error> {
         let draft = self.root.new_draft()?;
         let files = draft.0.join("upper");

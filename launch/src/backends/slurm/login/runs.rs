@@ -66,6 +66,7 @@ impl Server {
             }
             RunRequest::Submit => {
                 self.submit(&run).await?;
+                self.trim_unpacked_now_and_then();
                 pack(&self.snapshot(name).await?)
             }
             RunRequest::CancelJob => {
@@ -130,13 +131,15 @@ impl Server {
         Ok(is_new)
     }
 
-    async fn check(&self, run: &Run, asks_slurm: bool) -> Result<(), Error> {
+    async fn check(self: &Arc<Self>, run: &Run, asks_slurm: bool) -> Result<(), Error> {
         let gang = run.gang();
         for shape in &gang.shapes {
             if !self.has_bundle(shape.payload.bundle_id())? {
                 let message = format!("the code of job {} is gone from the cluster", run.plan.job);
                 return Err(Error::new(message, "launch it from its workflow with `podwright run`"));
             }
+            let (server, id) = (Arc::clone(self), shape.payload.bundle_id().to_owned());
+            blocking(move || server.unpack_large_layers(&id)).await?;
         }
         if uses_apptainer(gang) {
             self.check_apptainer(setup_lines(gang)).await?;

@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Server;
@@ -47,12 +48,27 @@ impl Server {
             }
         }
         if options.dry_run.is_none() {
-            for folder in [root.bundles(), root.layers(), root.bases(), root.packages(), root.drafts()] {
+            for folder in [root.bundles(), root.layers(), root.bases(), root.packages(), root.unpacked(), root.drafts()]
+            {
                 self.remove_unused(&folder, &in_use, RECENT);
             }
             self.remove_unused(&root.programs(), &in_use, RECENT_PROGRAM);
         }
         Ok(swept)
+    }
+
+    /// Each edit unpacks a layer, and a quota of files would not last until someone runs `gc`.
+    pub(super) fn trim_unpacked_now_and_then(self: &Arc<Self>) {
+        let stamp = self.root.path().join("trimmed");
+        if (!stamp.exists() || is_older_than(&stamp, RECENT)) && fs::write(&stamp, "\n").is_ok() {
+            let server = Arc::clone(self);
+            std::thread::spawn(move || {
+                if let Ok(in_use) = server.paths_in_use(&SweepOptions { outputs: false, dry_run: None }) {
+                    server.remove_unused(&server.root.unpacked(), &in_use, RECENT);
+                    server.remove_unused(&server.root.drafts(), &in_use, RECENT);
+                }
+            });
+        }
     }
 
     fn paths_in_use(&self, options: &SweepOptions) -> Result<HashSet<PathBuf>, Error> {
@@ -67,7 +83,14 @@ impl Server {
             let run = &record.run;
             in_use.extend(run.inputs.values().chain([&run.output]).map(|output| root.outputs().join(output)));
             bundles.extend(run.gang().shapes.iter().map(|shape| shape.payload.bundle_id().to_owned()));
-            if let Some(claim) = root.read_claim(&run.name)?.filter(|_| !record.status.is_finished()) {
+            if record.status.is_finished() {
+                continue;
+            }
+            for shape in &run.gang().shapes {
+                let layers = root.read_bundle(shape.payload.bundle_id())?.unwrap_or_default().own_layers;
+                in_use.extend(layers.iter().map(|digest| root.unpacked().join(digest)));
+            }
+            if let Some(claim) = root.read_claim(&run.name)? {
                 in_use.extend(claim.program.parent().map(Path::to_owned));
             }
         }

@@ -1,5 +1,5 @@
-//! A rank in Apptainer. Its files are its image's: the base, the shared packages on top, and above those a writable
-//! overlay of its own that holds its workspaces. It has the node's network, devices and user.
+//! A rank in Apptainer. Its files are its image's: the base, the packages and large layers that ranks share, and on top
+//! a writable overlay of its own with the rest. It has the node's network, devices and user.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -41,12 +41,16 @@ pub(super) fn prepare(Setting { root, run, id, bundle, mut process, scratch }: S
     let base = root.base_of(&bundle).ok_or_else(|| Error::new("it has no base", "launch the job again"))?;
     let overlay = scratch.join("overlay");
     let own_files = overlay.join("upper");
-    root.unpack_layers(&bundle.own_layers, &own_files)?;
+    let mut stacked = root.layers_to_stack(&bundle);
+    stacked.retain(|digest| root.unpacked().join(digest).exists());
+    let others: Vec<String> = bundle.own_layers.iter().filter(|digest| !stacked.contains(digest)).cloned().collect();
+    root.unpack_layers(&others, &own_files)?;
     let mut container = Container { command: Command::new("apptainer"), scratch, base, own_files, links: 0 };
     // The user's home would bring `pip install --user` packages with it.
     container.command.args(["--silent", "exec", "--userns", "--cleanenv", "--no-eval", "--no-mount=home,tmp,cwd"]);
-    if let Some(packages) = root.packages_of(&bundle) {
-        let link = container.link_to(&packages)?;
+    for folder in root.packages_of(&bundle).into_iter().chain(stacked.iter().map(|digest| root.unpacked().join(digest)))
+    {
+        let link = container.link_to(&folder)?;
         container.command.arg(format!("--overlay={link}:ro"));
     }
     container.command.arg(format!("--overlay={}", overlay.display()));

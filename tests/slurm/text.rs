@@ -13,7 +13,7 @@ const AWKWARD: &str = r#"a, b:c 'd' "e" $(false) `false` %j # \n"#;
 #[test]
 #[ignore = "needs the test Slurm"]
 fn text_passes_through_ssh_sbatch_and_apptainer_unchanged() {
-    let site = OnSlurm::new(AWKWARD_TEXT_JOB).with_own_root(AWKWARD);
+    let site = OnSlurm::new(&AWKWARD_TEXT_JOB.replace("007", "'007'")).with_own_root(AWKWARD);
     site.edit(|workflow| workflow["slurm"]["options"] = json!({"comment": AWKWARD}));
     assert_awkward_text_arrived(&site.run("run").ok());
     assert!(site.output().starts_with(&site.root));

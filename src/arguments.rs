@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
+use podwright_launch::capabilities;
 use podwright_spec::{Backend, parse_duration, parse_quantity};
 
 const EXAMPLES: &str = "\
@@ -434,8 +435,10 @@ impl Arguments {
             Command::Run(_) | Command::Dev(_) | Command::Submit(_) | Command::Plan(_) | Command::Graph { .. } => {
                 &CommonFlag::ALL
             }
-            Command::Build(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
-            Command::Render(_) => &[File, Set, Matrix, Registry, Backend, CacheDir],
+            Command::Render(_) if self.common.backend.is_some_and(|kind| capabilities(kind).is_cluster) => {
+                &[File, Set, Matrix, Registry, Backend, CacheDir]
+            }
+            Command::Build(_) | Command::Render(_) | Command::Lock { .. } => &[File, Set, Matrix, Registry, CacheDir],
             Command::Validate => &[File, Set, Matrix, Registry, Backend],
             Command::Status { .. } | Command::Logs(_) | Command::Wait(_) | Command::Cancel(_) | Command::Rerun(_) => {
                 &[File, Set, Backend, Namespace, Context]

@@ -63,7 +63,9 @@ pub(super) async fn launch_request(
         workflow.check_for(capabilities(kind).with(workflow).needs(), &request.jobs)?;
     }
     if capabilities(kind).has_batch_jobs && workflow.storage.is_some() {
-        invocation.terminal.warning(&format!("the {kind} backend does not apply `storage`; outputs are under its `root`"));
+        invocation
+            .terminal
+            .warning(&format!("the {kind} backend does not apply `storage`; outputs are under its `root`"));
     }
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut stand_ins = BTreeMap::new();

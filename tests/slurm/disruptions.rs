@@ -100,10 +100,8 @@ struct Restore(String);
 impl Drop for Restore {
     fn drop(&mut self) {
         control(&self.0);
-        eventually("all nodes", || {
-            (login("sinfo -h -p batch -t idle,mix,alloc -o %D | paste -sd+ | xargs -I. bash -c 'echo $((.))'") == "3")
-                .then_some(())
-        });
+        let are_up = || login("sinfo -h -N -p batch -t idle,mix,alloc --responding").lines().count() == 3;
+        eventually("all nodes", || are_up().then_some(()));
     }
 }
 
@@ -144,10 +142,22 @@ fn slow_so_is_the_node_of_the_supervisor() {
 #[test]
 #[ignore = "needs the test Slurm"]
 fn slow_a_preempted_gang_saves_and_the_same_job_resumes() {
+    preempt(&training());
+}
+
+#[test]
+#[ignore = "needs the test Slurm"]
+fn slow_so_does_a_heterogeneous_one() {
     let site = training();
-    let run = start(&site);
+    preempt(
+        site.edit(|it| it["jobs"]["job"]["roles"][0]["overrides"] = json!([{"index": 1, "resources": {"cpu": 2}}])),
+    );
+}
+
+fn preempt(site: &OnSlurm) {
+    let run = start(site);
     login("sbatch -o /dev/null -p urgent -N3 -n3 -c8 --wrap 'sleep 1'");
-    let (output, cause) = finish_second_attempt(&site, run);
+    let (output, cause) = finish_second_attempt(site, run);
     assert_eq!(cause["kind"], "disruption");
     output.says("was preempted").says("rank-0] saved").says("rank-1] saved");
 }

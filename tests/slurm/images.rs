@@ -119,3 +119,31 @@ jobs:
     assert_eq!(output.log("job/bare-0"), ["/etc default"]);
     assert_eq!(output.log("job/kept-0"), ["/etc given"]);
 }
+
+#[test]
+#[ignore = "needs the test Slurm, and uv"]
+fn python_packages_are_unpacked_once_and_no_rank_can_spoil_them() {
+    let workflow = r#"
+version: 1
+name: python
+workspaces: {code: {path: code, python: {}}}
+jobs:
+  job:
+    roles:
+      - name: rank
+        image: "{bases}/mpi:1"
+        workspaces: [code]
+        command: python3 -c 'import editables; print("imported")' && (echo broken >.python/editables/__init__.py; true)
+"#;
+    for mut site in [OnSlurm::new(workflow), OnSlurm::new(workflow).without_images()] {
+        // With no image, the packages are built for the Python that the nodes have.
+        let path = format!("{}/bin:/usr/bin:{}", suite_setting("SLURM"), site.env["PATH"]);
+        site.project.set("PATH", path);
+        site.write("code/requirements.txt", "--no-index\n--find-links wheels\neditables\n")
+            .write("code/wheels/.keep", "");
+        shell(site.tool("sh").args(["-c", "cp \"$0\"/editables-* code/wheels", &suite_setting("WHEELS")]));
+        site.run("run").ok().says("] imported");
+        let uploaded = site.write("code/edit", "").run("run --json").ok().says("] imported").summary().uploaded();
+        assert!(uploaded < 10_000, "{uploaded}");
+    }
+}

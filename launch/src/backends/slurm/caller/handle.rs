@@ -59,9 +59,10 @@ impl RemoteRun {
         let id = job.id;
         Some(match (&self.snapshot.outlook, &job.waits_for) {
             (Outlook::NoJob, _) => return None,
-            (Outlook::Queued, None) | (Outlook::Cancelled, _) => {
-                (RankState::Pending(Blocker::Scheduling), String::new())
+            (Outlook::Cancelled, _) => {
+                (RankState::Pending(Blocker::Unschedulable), format!("Slurm job {id} has been cancelled"))
             }
+            (Outlook::Queued, None) => (RankState::Pending(Blocker::Scheduling), String::new()),
             (Outlook::Queued, Some(reason)) => {
                 (RankState::Pending(Blocker::Unschedulable), format!("Slurm job {id} is in the queue ({reason})"))
             }

@@ -73,7 +73,7 @@ fn a_wrong_call_exits_with_2_and_still_gives_a_summary() {
     let project = running("true");
     for (line, cause) in [
         ("run --no-such-flag", "--no-such-flag"),
-        ("run --backend slurm", "slurm"),
+        ("run --backend cloud", "cloud"),
         ("run k", "there is no job \"k\""),
         ("run -f other.yaml", "there is no other.yaml"),
         ("run --set wrod=1", "did you mean `word`?"),

@@ -5,6 +5,7 @@ mod job;
 mod location;
 mod matrix;
 mod matrix_slips;
+mod merge;
 mod needs;
 mod order;
 mod python;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::Value as Json;
 
+use super::merge::{Merge, merge};
 use super::reader::{Fields, Reader, any_text, some_text, word};
 use super::{Scope, base, slurm};
 use crate::base::Base;
@@ -17,8 +18,6 @@ use crate::yaml::Node;
 
 /// `None` keeps what was there; `Some(None)`, a null, goes back to the default.
 type Replace<T> = Option<Option<T>>;
-/// A `None` removes the key.
-pub(super) type Merge<T> = Vec<(String, Option<T>)>;
 
 #[derive(Default)]
 pub(super) struct Patch {
@@ -167,25 +166,6 @@ impl Patch {
         settings.secrets.extend_from_slice(&self.secrets);
         settings.pod.extend(self.pod.clone());
     }
-}
-
-pub(super) fn merge<T>(
-    reader: &mut Reader,
-    node: Option<&Node>,
-    key: fn(&str) -> Result<String, Fault>,
-    value: impl Fn(&mut Reader, &str, &Node) -> Option<T>,
-) -> Merge<T> {
-    let mut changes = Vec::new();
-    for entry in reader.entries(node) {
-        if entry.node.is_null() && entry.key.contains([':', '=']) {
-            let message = format!("`{}` is a key with no value", entry.key);
-            reader.fault(entry.key_span, message, "write `key: value`, with a space after the colon");
-        } else if let Some(key) = reader.check(entry.key_span, key(&entry.key)) {
-            let value = if entry.node.is_null() { None } else { value(reader, &key, &entry.node) };
-            changes.push((key, value));
-        }
-    }
-    changes
 }
 
 /// A role's key that is indented too far becomes a variable. Only these are no likely names of variables.

@@ -1,7 +1,7 @@
 //! The `slurm` section, and the options of sbatch that it and the roles give.
 
+use super::merge::{Merge, merge};
 use super::reader::{Reader, some_text, word};
-use super::settings::{Merge, merge};
 use crate::model::{Slurm, SlurmRuntime};
 use crate::schema;
 use crate::values::Fault;

@@ -11,6 +11,7 @@
 
 mod caller;
 mod components;
+mod files;
 mod job;
 mod ledger;
 mod login;

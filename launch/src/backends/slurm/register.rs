@@ -7,7 +7,7 @@ use std::fs;
 use std::io;
 use std::path::PathBuf;
 
-use super::root::{draft_file, io_error, read_file};
+use super::files::{draft_file, io_error, read_file};
 use crate::error::Error;
 
 pub(super) struct Register {

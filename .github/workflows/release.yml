@@ -8,39 +8,58 @@ permissions:
   contents: read
 
 jobs:
-  build:
-    strategy:
-      matrix:
-        # The Linux programs are static. macOS allows no static program, so those link only to the system's libraries.
-        include:
-          - {os: ubuntu-24.04, target: x86_64-unknown-linux-musl}
-          - {os: ubuntu-24.04-arm, target: aarch64-unknown-linux-musl}
-          - {os: macos-latest, target: aarch64-apple-darwin}
-          - {os: macos-latest, target: x86_64-apple-darwin}
-    runs-on: ${{ matrix.os }}
-    env:
-      TARGET: ${{ matrix.target }}
+  linux:
+    runs-on: ubuntu-24.04
     steps:
       - uses: actions/checkout@v4
-      - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y musl-tools
-      - run: rustup toolchain install stable --profile minimal --target "$TARGET"
-      - run: cargo +stable build --release --locked --package podwright --target "$TARGET"
-      - name: Try the program
-        if: matrix.target != 'x86_64-apple-darwin'
-        run: |
-          program=$PWD/target/$TARGET/release/podwright
+      - run: pipx install uv
+      - run: rustup toolchain install stable --profile minimal --target x86_64-unknown-linux-musl,aarch64-unknown-linux-musl
+      - run: rustup run stable release/package
+      - uses: actions/upload-artifact@v4
+        with:
+          name: linux
+          path: target/dist
+
+  macos:
+    needs: linux
+    runs-on: macos-latest
+    steps:
+      - uses: actions/checkout@v4
+      - run: pipx install uv
+      - run: rustup toolchain install stable --profile minimal --target aarch64-apple-darwin,x86_64-apple-darwin
+      # Every machine sends the same Linux programs, so all make the same images.
+      - uses: actions/download-artifact@v4
+        with:
+          name: linux
+          path: linux
+      - run: tar -C linux -xzf linux/podwright-x86_64-unknown-linux-musl.tar.gz
+      - run: rustup run stable release/package --programs linux aarch64-apple-darwin x86_64-apple-darwin
+      - uses: actions/upload-artifact@v4
+        with:
+          name: macos
+          path: target/dist
+
+  try:
+    needs: macos
+    strategy:
+      matrix:
+        os: [ubuntu-24.04, ubuntu-24.04-arm, macos-latest]
+    runs-on: ${{ matrix.os }}
+    steps:
+      - uses: actions/download-artifact@v4
+        with:
+          path: dist
+          merge-multiple: true
+      - run: |
+          python3 -m venv venv
+          venv/bin/pip install --no-index --find-links dist podwright
+          program=$PWD/venv/bin/podwright
           cd "$(mktemp -d)"
           "$program" init
           "$program" run
-      - run: tar -czf "podwright-$TARGET.tar.gz" LICENSE README.md -C "target/$TARGET/release" podwright
-      - uses: actions/upload-artifact@v4
-        with:
-          name: ${{ matrix.target }}
-          path: podwright-*.tar.gz
 
   publish:
-    needs: build
+    needs: try
     runs-on: ubuntu-latest
     permissions:
       contents: write
@@ -51,5 +70,5 @@ jobs:
       - env:
           GH_TOKEN: ${{ github.token }}
         run: |
-          sha256sum podwright-*.tar.gz > SHA256SUMS
-          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --generate-notes podwright-*.tar.gz SHA256SUMS
+          sha256sum podwright-* > SHA256SUMS
+          gh release create "$GITHUB_REF_NAME" --repo "$GITHUB_REPOSITORY" --generate-notes podwright-* SHA256SUMS

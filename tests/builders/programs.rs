@@ -3,19 +3,54 @@
 use std::fs;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
+use std::process::Command;
 
 use podwright_registry_mock::{Fault, Registry};
 use serde_json::json;
 
-use crate::harness::{Output, PROGRAM, Project, Running, stand_in_program};
+use crate::harness::{Output, PROGRAM, Project, Running};
 use crate::images::{Image, platforms, two_platform_base};
+use crate::stand_in_program::stand_in_program;
 use crate::workspace::{pushing_to, workflow};
 
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub(crate) const IN_IMAGE: &str = "podwright/bin/podwright";
 
 /// This machine's architecture, and another.
 fn architectures() -> [&'static str; 2] {
     platforms().map(|platform| platform.trim_start_matches("linux/"))
+}
+
+/// A workflow for Kubernetes, whose one rank has this architecture. The registry also stands for the API server, which it
+/// is not, so each launch fails once its images are pushed.
+pub(crate) fn project_on(registry: &Registry, architecture: &str) -> Project {
+    let text = workflow("", &format!("[x]\n        platform: linux/{architecture}"));
+    let mut project = pushing_to(registry, Project::new(&text.replace("scratch", &two_platform_base(registry, &[]))));
+    let kubeconfig = json!({
+        "current-context": "none",
+        "contexts": [{"name": "none", "context": {"cluster": "none"}}],
+        "clusters": [{"name": "none", "cluster": {"server": format!("http://{}", registry.host())}}],
+    });
+    let kubeconfig = project.write("app/code", "").write("../kubeconfig", kubeconfig.to_string()).outside("kubeconfig");
+    project.set("KUBECONFIG", kubeconfig.display()).set("PODWRIGHT_BACKEND", "kubernetes");
+    project
+}
+
+/// `podwright` is a command that starts Podwright in a project of `project_on`.
+pub(crate) fn supervisor_image(registry: &Registry, podwright: &mut Command) -> Image {
+    registry.clear_log();
+    let output = Running::start(podwright.args(["run", "--detach"])).finish().exits(1);
+    for request in registry.requests() {
+        if let Some((repository, reference)) = request.path.trim_start_matches("/v2/").split_once("/manifests/")
+            && request.method == "PUT"
+        {
+            let image = Image::pull(registry, &format!("{}/{repository}@{reference}", registry.host()));
+            if image.files.contains_key(IN_IMAGE) {
+                return image;
+            }
+        }
+    }
+    panic!("no supervisor was pushed:\n{}", output.stderr);
 }
 
 /// Podwright in a folder of its own, started through a link, as `uv tool install` leaves it.
@@ -27,22 +62,9 @@ struct Installed {
 }
 
 impl Installed {
-    /// The workflow's one rank has this architecture.
     fn for_rank_on(architecture: &str) -> Self {
         let registry = Registry::start();
-        let text = workflow("", &format!("[x]\n        platform: linux/{architecture}"));
-        let mut project =
-            pushing_to(&registry, Project::new(&text.replace("scratch", &two_platform_base(&registry, &[]))));
-        // The registry is no API server, so each launch ends once its images are pushed.
-        let kubeconfig = json!({
-            "current-context": "none",
-            "contexts": [{"name": "none", "context": {"cluster": "none"}}],
-            "clusters": [{"name": "none", "cluster": {"server": format!("http://{}", registry.host())}}],
-        });
-        let kubeconfig =
-            project.write("app/code", "").write("../kubeconfig", kubeconfig.to_string()).outside("kubeconfig");
-        project.set("KUBECONFIG", kubeconfig.display());
-
+        let project = project_on(&registry, architecture);
         let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
         let installed = Self { project, registry, folder };
         fs::create_dir(installed.path("installed")).unwrap();
@@ -67,27 +89,18 @@ impl Installed {
         self.project.set("PODWRIGHT_PROGRAMS", folder.display());
     }
 
+    fn command(&self) -> Command {
+        self.project.tool(self.project.outside("podwright").to_str().unwrap())
+    }
+
     fn run(&self, line: &str) -> Output {
-        let mut command = self.project.tool(self.project.outside("podwright").to_str().unwrap());
-        Running::start(command.args(line.split(' ')).args(["--backend", "kubernetes"])).finish()
+        Running::start(self.command().args(line.split(' '))).finish()
     }
 
     fn supervisor_image(&self) -> Image {
-        self.registry.clear_log();
-        self.run("run --detach --json").exits(1);
-        let mut images = Vec::new();
-        for request in self.registry.requests() {
-            if let Some((repository, reference)) = request.path.trim_start_matches("/v2/").split_once("/manifests/")
-                && request.method == "PUT"
-            {
-                images.push(Image::pull(&self.registry, &format!("host/{repository}@{reference}")));
-            }
-        }
-        images.into_iter().find(|image| image.files.contains_key(IN_IMAGE)).expect("no supervisor was pushed")
+        supervisor_image(&self.registry, &mut self.command())
     }
 }
-
-const IN_IMAGE: &str = "podwright/bin/podwright";
 
 #[test]
 fn the_named_folder_comes_before_the_one_of_the_executable() {

@@ -7,12 +7,12 @@ pub mod dev;
 pub mod manual;
 pub mod reach;
 mod running;
-mod stand_in_program;
 mod summary;
 
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -24,7 +24,6 @@ pub use self::{
     awkward_text::{AWKWARD_TEXT_JOB, assert_awkward_text_arrived},
     cluster::{OnCluster, suite_setting},
     running::{Output, Running},
-    stand_in_program::stand_in_program,
     summary::Summary,
 };
 
@@ -39,6 +38,8 @@ const INHERITED: &str = "PATH CARGO_HOME RUSTUP_HOME RUSTUP_TOOLCHAIN PYENV_ROOT
 pub struct Project {
     folder: TempDir,
     pub env: BTreeMap<String, String>,
+    /// The user and group that programs run as, if not the test's own.
+    user: Option<u32>,
 }
 
 impl Project {
@@ -58,7 +59,7 @@ impl Project {
         ]);
         env.extend(INHERITED.split(' ').filter_map(|name| Some((name.to_owned(), std::env::var(name).ok()?))));
         ["home", "project"].iter().for_each(|name| fs::create_dir(folder.path().join(name)).unwrap());
-        Self { folder, env }
+        Self { folder, env, user: None }
     }
 
     /// A copy of a folder of `workflows/`.
@@ -105,6 +106,12 @@ impl Project {
         self
     }
 
+    /// Gives this user the files that are here so far, and runs all later programs as that user. Needs root.
+    pub fn hand_to(&mut self, user: u32) {
+        shell(Command::new("chown").args(["-R", &format!("{user}:{user}")]).arg(self.folder.path()));
+        self.user = Some(user);
+    }
+
     pub fn write(&self, relative: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> &Self {
         let path = self.path(relative);
         fs::create_dir_all(path.parent().unwrap()).unwrap();
@@ -145,6 +152,9 @@ impl Project {
     pub fn tool(&self, program: &str) -> Command {
         let mut command = Command::new(program);
         command.env_clear().envs(&self.env).current_dir(self.root()).stdin(Stdio::null());
+        if let Some(user) = self.user {
+            command.uid(user).gid(user);
+        }
         command
     }
 

@@ -1,7 +1,7 @@
 //! Files that pass for Podwright's static Linux programs, which take too long to build in a test.
 
 /// An ELF file that has no code, only the section that states its version. As in a real one, the table of sections is last.
-pub fn stand_in_program(architecture: &str, version: &str) -> Vec<u8> {
+pub(crate) fn stand_in_program(architecture: &str, version: &str) -> Vec<u8> {
     const HEADER_SIZE: usize = 64;
     const NAMES: &[u8] = b"\0.podwright.version\0";
     let put = |header: &mut [u8], offset: usize, value: usize| {

@@ -141,6 +141,23 @@ fn slow_so_is_the_node_of_the_supervisor() {
 
 #[test]
 #[ignore = "needs the test Slurm"]
+fn slow_a_run_with_no_caller_recovers_from_the_loss_of_its_supervisors_node() {
+    let site = training();
+    start(&site).signal("KILL").finish();
+    let node = site.status()["ranks"][0]["node"].as_str().unwrap().to_owned();
+    let _restore = Restore(format!("start-node {}", &node[4..]));
+    control(&format!("stop-node {}", &node[4..]));
+    site.go();
+    eventually("the job's end", || (site.jobs("completed").len() == 1).then_some(()));
+    let job = site.status();
+    assert_eq!(
+        [&job["state"], &job["attempts"], &job["causes"][0]["node"]],
+        [&json!("succeeded"), &json!(2), &json!(node)]
+    );
+}
+
+#[test]
+#[ignore = "needs the test Slurm"]
 fn slow_a_preempted_gang_saves_and_the_same_job_resumes() {
     preempt(&training());
 }
@@ -152,6 +169,13 @@ fn slow_so_does_a_heterogeneous_one() {
     preempt(
         site.edit(|it| it["jobs"]["job"]["roles"][0]["overrides"] = json!([{"index": 1, "resources": {"cpu": 2}}])),
     );
+}
+
+#[test]
+#[ignore = "needs the test Slurm"]
+fn slow_so_does_one_whose_partition_gives_no_grace_time() {
+    let site = training();
+    preempt(site.edit(|workflow| workflow["slurm"]["options"] = json!({"partition": "short"})));
 }
 
 fn preempt(site: &OnSlurm) {

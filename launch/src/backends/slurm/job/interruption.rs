@@ -44,9 +44,18 @@ impl Disruption {
 
 /// A SIGTERM says nothing of its cause.
 pub(super) async fn cause_of_signal(id: u64, own_requeues: u32) -> SignalCause {
-    match timeout(ANSWER_WITHIN, scheduler::job(id)).await {
-        Ok(Ok(job)) => explain(&job, own_requeues),
-        _ => SignalCause::Disruption(Disruption::new(Fault::Evicted, format!("Slurm signalled job {id}"))),
+    // Slurm signals the steps and then this process with its children, so it may well kill the first squeue.
+    let ask = async {
+        loop {
+            match scheduler::job(id).await {
+                Ok(job) => return job,
+                Err(_) => sleep(Duration::from_millis(500)).await,
+            }
+        }
+    };
+    match timeout(ANSWER_WITHIN, ask).await {
+        Ok(job) => explain(&job, own_requeues),
+        Err(_) => SignalCause::Disruption(Disruption::new(Fault::Evicted, format!("Slurm signalled job {id}"))),
     }
 }
 

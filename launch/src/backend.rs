@@ -177,6 +177,11 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// Where ranks that have no image find Podwright. `None` if they are on this machine.
+    async fn own_program(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(None)
+    }
+
     /// As it was when the run was last read.
     fn batch_job(&self, _run: &Run) -> Option<BatchJob> {
         None

@@ -1,12 +1,14 @@
 //! Code for a cluster that has no registry: a base and layers, each kept there under its digest.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 
 use crate::error::Error;
 use crate::exec::ByteReader;
+use crate::storage::Storage;
 
 /// What the ranks of one shape run. Digests are SHA-256, in hex.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -45,6 +47,14 @@ pub struct Parts {
     pub any: bool,
 }
 
+/// What a cluster keeps of a bundle's workspaces. The paths are the storage's.
+pub struct StoredCode {
+    pub storage: Storage,
+    pub own_layers: Vec<PathBuf>,
+    /// The folder that the shared layers were unpacked into.
+    pub shared_files: Option<PathBuf>,
+}
+
 /// Every call is safe to repeat, and to make from two machines at once.
 #[async_trait]
 pub trait BundleStore: Send + Sync {
@@ -55,4 +65,7 @@ pub trait BundleStore: Send + Sync {
 
     /// Converts the base, unpacks the shared layers and stores the bundle.
     async fn finish(&self, id: &str, bundle: &Bundle, setup: &[String]) -> Result<(), Error>;
+
+    /// `None` if the bundle is gone.
+    async fn stored_code(&self, id: &str) -> Result<Option<StoredCode>, Error>;
 }

@@ -28,7 +28,7 @@ pub struct ExecRequest {
     pub terminal: Option<watch::Receiver<TerminalSize>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct TerminalSize {
     pub rows: u16,
     pub columns: u16,

@@ -41,7 +41,7 @@ pub use backend::{
 pub use backends::{
     ContainerEngine, GcGuard, StateFolder, WorkflowLock, capabilities, connect, make_read_only, render,
 };
-pub use bundle::{Bundle, BundleBase, BundleStore, Parts};
+pub use bundle::{Bundle, BundleBase, BundleStore, Parts, StoredCode};
 pub use caller_variables::CallerVariables;
 pub use dev::{
     FileEdit, Foundation, GangActivity, GangEvent, GangState, ImagePath, ImageState, Item, ItemKind, RankTerminal,

@@ -35,6 +35,11 @@ pub(crate) fn kill_with_variable(variable: &OsStr) {
     }
 }
 
+pub(crate) fn child_ids(parent: u32) -> Vec<u32> {
+    let Some(system) = read(ProcessesToUpdate::All, ProcessRefreshKind::nothing()) else { return Vec::new() };
+    children(&system, Pid::from_u32(parent)).map(|child| child.pid().as_u32()).collect()
+}
+
 pub(crate) fn kill_own_children() {
     let Some(system) = read(ProcessesToUpdate::All, ProcessRefreshKind::nothing()) else { return };
     for child in children(&system, Pid::from_u32(std::process::id())) {

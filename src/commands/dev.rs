@@ -89,6 +89,7 @@ impl Host<'_> {
             == self.invocation.named_backend(&RunLocation::of(new))?
             && (&old.kubernetes.context, &old.kubernetes.namespace)
                 == (&new.kubernetes.context, &new.kubernetes.namespace)
+            && (&old.slurm.host, &old.slurm.root) == (&new.slurm.host, &new.slurm.root)
             && self.first.registry == self.invocation.registry(new)?;
         let is_same_job =
             old.name == new.name && self.first.jobs.last().map(|job| &job.name) == jobs.last().map(|job| &job.name);

@@ -58,7 +58,7 @@ async fn perform(
         if run.gang().dev.is_some() {
             invocation.terminal.warning("this is the code that `dev` launched the ranks with, without later edits");
         }
-        code = unpack_code(&invocation.bare_request(run)?, run).await?;
+        code = unpack_code(&invocation.bare_request(run)?, &*backend, run).await?;
         let storage = opened.insert(Storage::of_folder(code.path().to_owned()));
         Origin { storage, folder: Path::new(""), name: format!("the code of run {}", run.name) }
     } else {

@@ -95,7 +95,7 @@ fn assert_log_is_whole(output: &Output) {
 }
 
 /// Undoes what a test did to the cluster, also if the test fails.
-struct Restore(String);
+pub(crate) struct Restore(pub String);
 
 impl Drop for Restore {
     fn drop(&mut self) {

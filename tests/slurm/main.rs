@@ -4,12 +4,15 @@
 mod harness;
 
 mod citizen;
+mod dev;
 mod disruptions;
 mod failures;
 mod frameworks;
 mod images;
+mod reach;
 mod refusals;
 mod runs;
 mod scripts;
 mod site;
+mod submissions;
 mod text;

@@ -136,6 +136,12 @@ impl OnSlurm {
         own.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect()
     }
 
+    /// The steps through which commands reach into this workflow's ranks.
+    pub(crate) fn reaching_steps(&self) -> usize {
+        let ids: Vec<String> = self.jobs("running").iter().map(u64::to_string).collect();
+        login(&format!("squeue -h -s -j {} -o %j", ids.join(","))).lines().filter(|name| *name == "reach").count()
+    }
+
     pub(crate) fn assert_no_job_is_left(&self) {
         assert_eq!(self.jobs("pending"), [0; 0]);
         eventually("the job's end", || self.jobs("pending,running,completing").is_empty().then_some(()));

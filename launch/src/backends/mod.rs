@@ -70,6 +70,7 @@ pub(crate) fn backend_with_submission_task(task: &OsStr) -> Option<BackendKind> 
     match task.to_str()? {
         machine::SUBMISSION_TASK => Some(BackendKind::Local),
         kubernetes::SUBMISSION_TASK => Some(BackendKind::Kubernetes),
+        slurm::SUBMISSION_TASK => Some(BackendKind::Slurm),
         _ => None,
     }
 }

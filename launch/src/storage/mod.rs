@@ -154,13 +154,18 @@ struct Folder(PathBuf);
 #[async_trait]
 impl StorageHost for Folder {
     async fn start_server(&mut self) -> Result<ExecSession, Error> {
-        let (stdin, input) = duplex(CHUNK_BYTES);
-        let (stdout, output) = duplex(2 * CHUNK_BYTES);
-        let (input, output) = (SyncIoBridge::new(input), SyncIoBridge::new(output));
-        let root = self.0.clone();
-        let serve = move || server::serve(&root, input, output, || {});
-        std::thread::Builder::new().spawn(serve).map_err(Error::io("read", &self.0))?;
-        let exit = std::future::ready(Ok(0)).boxed();
-        Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(tokio::io::empty()), exit })
+        serve_folder(self.0.clone())
     }
+}
+
+/// Starts a server in this process. It ends with its input.
+pub(crate) fn serve_folder(root: PathBuf) -> Result<ExecSession, Error> {
+    let (stdin, input) = duplex(CHUNK_BYTES);
+    let (stdout, output) = duplex(2 * CHUNK_BYTES);
+    let (input, output) = (SyncIoBridge::new(input), SyncIoBridge::new(output));
+    let served = root.clone();
+    let serve = move || server::serve(&served, input, output, || {});
+    std::thread::Builder::new().spawn(serve).map_err(Error::io("read", &root))?;
+    let exit = std::future::ready(Ok(0)).boxed();
+    Ok(ExecSession { stdin: Box::new(stdin), stdout: Box::new(stdout), stderr: Box::new(tokio::io::empty()), exit })
 }

@@ -16,7 +16,7 @@ use crate::base::Base;
 use crate::context::Context;
 use crate::programs::find_program;
 
-const AGENT_FOLDER: &str = "/podwright/agent";
+pub(crate) const AGENT_FOLDER: &str = "/podwright/agent";
 /// Relative to `AGENT_FOLDER`.
 const AGENT_LOADER: &str = "lib/ld.so";
 

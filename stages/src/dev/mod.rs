@@ -78,12 +78,12 @@ struct Developer<'a> {
 
 /// Returns when the request is cancelled, the ranks have been idle for too long, or nothing can be done.
 pub async fn develop(session: Arc<Session>, request: Request, options: DevOptions, host: &dyn DevHost) -> DevOutcome {
-    let (backend, idle) = (options.launching.kind, options.idle);
+    let (kind, backend, idle) = (options.launching.kind, Arc::clone(&options.launching.backend), options.idle);
     let mut developer = Developer {
         host,
         request,
         options,
-        passes: Passes { session, memory: Arc::default(), backend, idle, needs_copies: false },
+        passes: Passes { session, memory: Arc::default(), kind, backend, idle, needs_copies: false },
         session: now(),
         edits: Edits::new(),
         needed: None,

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use podwright_engine::{Failure, blocking};
-use podwright_launch::{Dev, DevShape, JobPlan, ShapeCode};
+use podwright_launch::{Backend, Dev, DevShape, JobPlan, ShapeCode};
 use podwright_spec::{Backend as BackendKind, Base, Builder, Job};
 
 use super::shipped::{self, ShapeLayout};
 use crate::builders::{agent_program, snapshot};
 use crate::context::Context;
 use crate::dev_pass::{DevMemory, DevPass, Inputs};
+use crate::explain::Explain;
 use crate::image::runs_as_root;
 use crate::launch::StagedPayloads;
 use crate::lock_file::LockFile;
@@ -24,7 +25,8 @@ use crate::session::Session;
 pub(super) struct Passes {
     pub session: Arc<Session>,
     pub memory: Arc<DevMemory>,
-    pub backend: BackendKind,
+    pub kind: BackendKind,
+    pub backend: Arc<dyn Backend>,
     pub idle: Duration,
     /// A rank has turned out not to be allowed to write to its image's files.
     pub needs_copies: bool,
@@ -63,14 +65,16 @@ impl Passes {
     }
 
     async fn build_in(&self, context: &Arc<Context>, job: &Job) -> Result<WarmBuild, Vec<Failure>> {
-        let built = build_job(context, self.backend, job).await?;
+        let built = build_job(context, self.kind, job).await?;
         let mut dev = Dev { idle_seconds: self.idle.as_secs(), shapes: Vec::new() };
         let (mut code, mut layouts) = (Vec::new(), Vec::new());
         for shape in &built.shapes {
             let (shape_code, layout) = shipped::list(context, shape).await.map_err(|failure| vec![failure])?;
             dev.shapes.push(match &shape.base {
                 None => {
-                    DevShape { program: vec![context.request.program.display().to_string()], ..DevShape::default() }
+                    let program = self.backend.own_program().await.explained().map_err(|failure| vec![failure])?;
+                    let program = program.as_ref().unwrap_or(&context.request.program);
+                    DevShape { program: vec![program.display().to_string()], ..DevShape::default() }
                 }
                 Some(base) => DevShape {
                     program: shape.agent.as_deref().map(agent_program).unwrap_or_default(),

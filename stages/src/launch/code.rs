@@ -1,25 +1,30 @@
-//! Gets back the workspaces that a run had: from the layers that Podwright added to its images, or from its stored files.
+//! Gets back the workspaces that a run had: from the layers that Podwright added to its images, from its stored files, or
+//! from the cluster that they were sent to.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicU64;
 
 use futures::TryStreamExt;
 use podwright_engine::{At, Failure, Folder, blocking};
-use podwright_launch::{ContainerEngine, Destination, Files, Payload, Run, StateFolder};
+use podwright_launch::{
+    Backend, BundleStore, ContainerEngine, Destination, Download, Files, Payload, Run, StateFolder, Storage, StoredCode,
+};
 use podwright_oci::{BaseName, Documents, Image, Platform, Remote, Repository, decompress, select_image};
 use serde_json::Value;
 use tar::EntryType;
 use tokio_util::io::{StreamReader, SyncIoBridge};
 
+use crate::builders::AGENT_FOLDER;
 use crate::explain::Explain;
 use crate::image::{HISTORY_MARK, with_progress};
 use crate::request::Request;
 use crate::session::Session;
 
 /// Laid out as an image's root. If the ranks' code differs, each kind is in a folder named after its first rank.
-pub async fn unpack_code(request: &Request, run: &Run) -> Result<Folder, Failure> {
+pub async fn unpack_code(request: &Request, backend: &dyn Backend, run: &Run) -> Result<Folder, Failure> {
     let session = Session::open(request)?;
     let gang = run.gang();
     let mut ranks: Vec<usize> = Vec::new();
@@ -31,6 +36,10 @@ pub async fn unpack_code(request: &Request, run: &Run) -> Result<Folder, Failure
     let folder = session.store.new_folder()?;
     for &rank in &ranks {
         let root = if ranks.len() > 1 { folder.path().join(gang.label(rank)) } else { folder.path().to_owned() };
+        if let Some(store) = backend.bundles() {
+            unpack_sent(&session, request, store, gang.shape(rank).payload.bundle_id(), root).await?;
+            continue;
+        }
         match (&gang.shape(rank).payload, &gang.engine) {
             (Payload::Files(files), _) => copy_stored(StateFolder::new(request.state_dir.clone()), files, root).await?,
             (Payload::Image { name, .. }, Some(program)) => {
@@ -119,6 +128,53 @@ async fn unpack_loaded(session: &Session, engine: &ContainerEngine, name: &str, 
     };
     let name = PathBuf::from(name);
     blocking(move || unpack().at("unpack", &name)).await
+}
+
+async fn unpack_sent(
+    session: &Session,
+    request: &Request,
+    store: &dyn BundleStore,
+    id: &str,
+    root: PathBuf,
+) -> Result<(), Failure> {
+    let StoredCode { mut storage, own_layers, shared_files } =
+        store.stored_code(id).await.explained()?.ok_or_else(code_is_gone)?;
+    if let Some(source) = shared_files {
+        copy_sent(request, &mut storage, &source, &root, Path::new("")).await?;
+    }
+    let scratch = session.store.new_folder()?;
+    for source in own_layers {
+        copy_sent(request, &mut storage, &source, scratch.path(), Path::new("layer")).await?;
+        let (layer, root) = (scratch.path().join("layer"), root.clone());
+        blocking(move || File::open(layer).and_then(|layer| unpack_layer(layer, &root)).at("unpack", &source)).await?;
+    }
+    // A bundle does not say which layers hold the agent of `dev`.
+    let agent = root.join(AGENT_FOLDER.trim_start_matches('/'));
+    if fs::remove_dir_all(&agent).is_ok() {
+        _ = agent.parent().map(fs::remove_dir);
+    }
+    Ok(())
+}
+
+fn code_is_gone() -> Failure {
+    Failure::new("the run's code is gone from the cluster", "")
+}
+
+async fn copy_sent(
+    request: &Request,
+    storage: &mut Storage,
+    source: &Path,
+    folder: &Path,
+    target: &Path,
+) -> Result<(), Failure> {
+    let entries = storage.list(source).await.explained()?.ok_or_else(code_is_gone)?;
+    let destination = &Destination::create(folder).at("create", folder)?;
+    let warn = &|message| request.reporter.warn(message);
+    let download = Download { source, entries: &entries, destination, target, progress: &AtomicU64::new(0), warn };
+    match download.run(storage).await.explained()?.failures.first() {
+        Some(failure) => Err(Failure::new(format!("cannot copy the run's code: {failure}"), "run the command again")),
+        None => Ok(()),
+    }
 }
 
 /// A file in the archive that an engine saves.

@@ -17,12 +17,14 @@ use tokio::sync::watch;
 use tokio_util::io::{ReaderStream, StreamReader};
 use tokio_util::sync::CancellationToken;
 
-use super::rank_folder::RankFolder;
 use crate::error::Error;
 use crate::exec::{ByteReader, ExecSession, NOT_FOUND, NOT_RUNNABLE, TerminalSize};
 
 const CHECK_RANK_EVERY: Duration = Duration::from_secs(1);
 const LAST_OUTPUT_WITHIN: Duration = Duration::from_millis(300);
+
+/// Says whether the rank still runs.
+type RankCheck = Box<dyn Fn() -> bool + Send>;
 
 /// The first process of a process group. The group is killed if this is dropped while that runs.
 struct Leader(Child);
@@ -35,14 +37,14 @@ impl Leader {
     }
 
     /// As in a container, the process does not outlive its rank.
-    async fn wait(mut self, rank: RankFolder, ended: CancellationToken) -> Result<i32, Error> {
+    async fn wait(mut self, is_rank_running: RankCheck, ended: CancellationToken) -> Result<i32, Error> {
         let _at_end = ended.drop_guard();
         loop {
             if let Ok(status) = tokio::time::timeout(CHECK_RANK_EVERY, self.0.wait()).await {
-                let status = status.map_err(Error::io("watch a process of", &rank.0))?;
+                let status = status.map_err(|error| Error::new(format!("cannot watch the command: {error}"), ""))?;
                 return Ok(status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0)));
             }
-            if !rank.has_keeper() {
+            if !is_rank_running() {
                 self.kill_group();
             }
         }
@@ -55,15 +57,16 @@ impl Drop for Leader {
     }
 }
 
-pub(super) fn start(
+pub(crate) fn start(
     command: Command,
     terminal: Option<watch::Receiver<TerminalSize>>,
-    rank: RankFolder,
+    is_rank_running: impl Fn() -> bool + Send + 'static,
 ) -> ExecSession {
+    let is_rank_running = Box::new(is_rank_running);
     let program = command.get_program().to_owned();
     let started = match terminal {
-        Some(size) => start_on_terminal(command, size, rank),
-        None => start_on_pipes(command, rank),
+        Some(size) => start_on_terminal(command, size, is_rank_running),
+        None => start_on_pipes(command, is_rank_running),
     };
     started.unwrap_or_else(|error| {
         let exit_code = if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { NOT_RUNNABLE };
@@ -71,7 +74,7 @@ pub(super) fn start(
     })
 }
 
-fn start_on_pipes(mut command: Command, rank: RankFolder) -> io::Result<ExecSession> {
+fn start_on_pipes(mut command: Command, is_rank_running: RankCheck) -> io::Result<ExecSession> {
     command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
     let mut child = tokio::process::Command::from(command).spawn()?;
     let (Some(stdin), Some(stdout), Some(stderr)) = (child.stdin.take(), child.stdout.take(), child.stderr.take())
@@ -80,7 +83,7 @@ fn start_on_pipes(mut command: Command, rank: RankFolder) -> io::Result<ExecSess
     };
     let ended = CancellationToken::new();
     let (stdout, stderr) = (until_end(stdout, &ended), until_end(stderr, &ended));
-    Ok(ExecSession { stdin: Box::new(stdin), stdout, stderr, exit: Leader(child).wait(rank, ended).boxed() })
+    Ok(ExecSession { stdin: Box::new(stdin), stdout, stderr, exit: Leader(child).wait(is_rank_running, ended).boxed() })
 }
 
 /// A process that was left in the background may hold the stream open for ever.
@@ -101,7 +104,7 @@ fn until_end(output: impl AsyncRead + Send + Unpin + 'static, ended: &Cancellati
 fn start_on_terminal(
     mut command: Command,
     mut size: watch::Receiver<TerminalSize>,
-    rank: RankFolder,
+    is_rank_running: RankCheck,
 ) -> io::Result<ExecSession> {
     let (pty, terminal) = pty_process::blocking::open().map_err(io::Error::other)?;
     resize(&pty, *size.borrow_and_update());
@@ -131,7 +134,7 @@ fn start_on_terminal(
             future::pending().await
         };
         tokio::select! {
-            exit_code = leader.wait(rank, ended) => exit_code,
+            exit_code = leader.wait(is_rank_running, ended) => exit_code,
             never = follow_size => never,
         }
     };

@@ -2,7 +2,7 @@
 
 mod allocation;
 mod disk;
-mod exec;
+pub(super) mod exec;
 mod gpus;
 mod handle;
 mod keeper;
@@ -210,7 +210,7 @@ impl Backend for MachineBackend {
     async fn exec(&self, run: &Run, id: RankId, request: ExecRequest) -> Result<ExecSession, Error> {
         let folder = self.running_rank(run, id)?;
         let command = (self.runtime_of)(run).exec_command(run, id, &folder, &request).await?;
-        Ok(exec::start(command, request.terminal, folder))
+        Ok(exec::start(command, request.terminal, move || folder.has_keeper()))
     }
 
     async fn read_log(

@@ -77,6 +77,8 @@ pub(super) struct RankEntry {
     pub detail: String,
     /// Its first process on the node, once it has one, and so a log.
     pub pid: Option<u32>,
+    /// Its keeper's folder on the node, from then on.
+    pub folder: Option<PathBuf>,
     pub is_alive: bool,
     pub is_stopping: bool,
     pub exit_code: Option<i32>,
@@ -85,30 +87,46 @@ pub(super) struct RankEntry {
     pub values: Values,
 }
 
-impl Root {
-    fn job_register(&self, run: &str) -> Register {
-        Register::new(self.run_folder(run), "job")
+/// The claims in a run's folder, or in a submission's. The latest counts.
+pub(super) struct Claims(Register);
+
+impl Claims {
+    pub(super) fn new(folder: PathBuf) -> Self {
+        Self(Register::new(folder, "job"))
     }
 
-    pub(super) fn read_claim(&self, run: &str) -> Result<Option<JobClaim>, Error> {
-        let register = self.job_register(run);
-        let Some(latest) = register.read()? else { return Ok(None) };
-        Ok(Some(JobClaim { serial: latest.serial, ..decode(&register.path(latest.serial), &latest.bytes)? }))
+    pub(super) fn read(&self) -> Result<Option<JobClaim>, Error> {
+        let Some(latest) = self.0.read()? else { return Ok(None) };
+        Ok(Some(JobClaim { serial: latest.serial, ..decode(&self.0.path(latest.serial), &latest.bytes)? }))
     }
 
-    pub(super) fn write_claim(&self, run: &str, claim: &JobClaim) -> Result<bool, Error> {
-        self.job_register(run).write(claim.serial, &encode(claim))
+    pub(super) fn write(&self, claim: &JobClaim) -> Result<bool, Error> {
+        self.0.write(claim.serial, &encode(claim))
     }
 
-    /// Both the caller of `sbatch` and the job itself do this. False if another job is the run's.
-    pub(super) fn confirm_job(&self, run: &str, id: u64) -> Result<bool, Error> {
-        while let Some(claim) = self.read_claim(run)? {
+    /// Both the caller of `sbatch` and the job itself do this. False if another job has the claim.
+    pub(super) fn confirm(&self, id: u64) -> Result<bool, Error> {
+        while let Some(claim) = self.read()? {
             if let Some(holder) = claim.id {
                 return Ok(holder == id);
             }
-            self.write_claim(run, &JobClaim { serial: claim.serial + 1, id: Some(id), ..claim })?;
+            self.write(&JobClaim { serial: claim.serial + 1, id: Some(id), ..claim })?;
         }
         Ok(false)
+    }
+}
+
+impl Root {
+    pub(super) fn claims(&self, run: &str) -> Claims {
+        Claims::new(self.run_folder(run))
+    }
+
+    pub(super) fn read_claim(&self, run: &str) -> Result<Option<JobClaim>, Error> {
+        self.claims(run).read()
+    }
+
+    pub(super) fn confirm_job(&self, run: &str, id: u64) -> Result<bool, Error> {
+        self.claims(run).confirm(id)
     }
 
     fn table_file(&self, run: &str) -> PathBuf {

@@ -6,21 +6,26 @@
 //! | `login` | the login node, for as long as a command does | answers them: files, `sbatch`, `squeue` |
 //! | `job` | the job's first node | the run's supervisor, which starts a step for each rank |
 //! | `rank` | each rank's node | sets the rank up, runs it and reports on it |
+//! | `node` | a node, for as long as a command reaches into its ranks | runs further processes, and connects to ports |
 //!
 //! While the job's supervisor lives, it alone decides. A caller supervises only before it starts and after it is lost.
 
 mod caller;
+mod channel;
 mod components;
+mod entrance;
 mod files;
 mod job;
 mod ledger;
 mod login;
+mod node;
 mod protocol;
 mod rank;
 mod register;
 mod root;
 mod scheduler;
 mod script;
+mod streams;
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -48,6 +53,8 @@ pub(super) const CAPABILITIES: Capabilities = Capabilities {
 const SERVE_TASK: &str = "slurm-serve";
 const JOB_TASK: &str = "slurm-job";
 const RANK_TASK: &str = "slurm-rank";
+const NODE_TASK: &str = "slurm-node";
+pub(super) const SUBMISSION_TASK: &str = "slurm-submission";
 
 fn uses_apptainer(gang: &Gang) -> bool {
     gang.slurm.as_ref().is_none_or(|setup| setup.runtime == SlurmRuntime::Apptainer)
@@ -69,6 +76,7 @@ pub(crate) fn run_task(
         (SERVE_TASK, []) => Some(block_on(program, login::serve(root, program))),
         (JOB_TASK, [run]) => Some(block_on(program, job::supervise(root, program, &run.to_string_lossy(), observer))),
         (RANK_TASK, []) => Some(block_on(program, rank::keep(&root))),
+        (NODE_TASK, []) => Some(block_on(program, node::serve())),
         _ => None,
     }
 }

@@ -1,8 +1,10 @@
 //! The messages between a caller and the login node. Both run the same release, so they need no version of their own.
 //!
-//! Any request may be sent twice, since a connection may be cut before its answer.
+//! Any request may be sent twice, since a connection may be cut before its answer. Only those of a stream are not.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
@@ -12,14 +14,19 @@ use super::ledger::RankTable;
 use crate::backend::BatchJob;
 use crate::bundle::Bundle;
 use crate::error::Error;
+use crate::exec::TerminalSize;
 use crate::rank::{Millis, RankId};
 use crate::retention::SweepOptions;
+use crate::stored::{decode_submission, decode_submission_status};
+use crate::submission::SubmissionRecord;
 
 /// Begins the line with which the server starts. Its release and its root follow.
 pub(super) const GREETING: &str = "podwright-serves";
 pub(super) const RELEASE: &str = env!("CARGO_PKG_VERSION");
 /// A server that hears nothing for several of these ends, so that none outlives a caller that has vanished.
 pub(super) const PING_EVERY: std::time::Duration = std::time::Duration::from_secs(20);
+/// For each direction of a stream, and so the most that one round trip carries.
+pub(super) const STREAM_BUFFER_BYTES: usize = 1 << 20;
 
 /// Each says what it is answered with.
 #[derive(Serialize, Deserialize)]
@@ -37,6 +44,24 @@ pub(super) enum Request {
     },
     /// `Swept`.
     Sweep(SweepOptions),
+    /// `PathBuf`: the Podwright that the nodes run.
+    Program,
+    /// `()`.
+    Open {
+        stream: StreamId,
+        target: StreamTarget,
+    },
+    Stream {
+        stream: StreamId,
+        request: StreamRequest,
+    },
+    Submissions(SubmissionsRequest),
+    /// About the submission with this name and id.
+    Submission {
+        name: String,
+        id: String,
+        request: SubmissionRequest,
+    },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -47,6 +72,8 @@ pub(super) enum ContentRequest {
     WriteLayer { digest: String, upload: u64, offset: u64, bytes: Raw, is_last: bool },
     /// `()`.
     Finish { id: String, bundle: Bundle, setup: Vec<String> },
+    /// `Option<Bundle>`.
+    Load { id: String },
 }
 
 #[derive(Serialize, Deserialize)]
@@ -85,6 +112,119 @@ pub(super) enum RunRequest {
     LogTail(RankId),
     /// `BTreeMap<RankId, LastWrite>`.
     LastWrites(Vec<RankId>),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum SubmissionsRequest {
+    /// `Vec<StoredSubmission>`.
+    List { workflow: Option<String> },
+    /// `Option<StoredSubmission>`.
+    Load { name: String },
+    /// `bool`: false if another has the name.
+    Insert { record: StoredSubmission, work: Raw },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum SubmissionRequest {
+    /// `Raw`.
+    Work,
+    /// `bool`.
+    SwapStatus(Raw),
+    /// `()`.
+    Remove,
+    /// `SupervisorJob`.
+    StartSupervisor { variables: BTreeMap<String, String> },
+    /// `bool`.
+    IsSupervised,
+    /// `BTreeMap<String, String>`: the variables.
+    BeginSupervising { job: u64 },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredSubmission {
+    pub name: String,
+    pub submission: Raw,
+    pub status: Raw,
+}
+
+impl StoredSubmission {
+    pub(super) fn decode(&self) -> Result<SubmissionRecord, Error> {
+        let submission = Arc::new(decode_submission(&self.name, &self.submission.0)?);
+        Ok(SubmissionRecord { submission, status: decode_submission_status(&self.name, &self.status.0)? })
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum SupervisorJob {
+    Live(u64),
+    /// By another caller, or with no reply yet.
+    BeingSubmitted,
+    /// The submission has ended.
+    NotNeeded,
+}
+
+/// The caller chooses it at random.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct StreamId(pub u64);
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum StreamTarget {
+    /// A storage's server.
+    Folder(PathBuf),
+    /// Of the run with this name and id.
+    Rank { name: String, id: String, rank: RankId, access: Access },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Access {
+    Command { words: Vec<String>, terminal: Option<Terminal> },
+    Port(u16),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Terminal {
+    /// The caller's `TERM`.
+    pub name: Option<String>,
+    pub size: TerminalSize,
+}
+
+/// Of each kind, the next is sent once the last is answered.
+#[derive(Serialize, Deserialize)]
+pub(super) enum StreamRequest {
+    /// `bool`: false if nothing reads the input any more.
+    Write(Raw),
+    /// `()`.
+    EndInput,
+    /// `Raw`, as soon as there is any. It is empty at the end.
+    Read(Output),
+    /// `()`.
+    Resize(TerminalSize),
+    /// `i32`: the exit code.
+    Wait,
+    /// `()`. A process that still runs is killed.
+    Close,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Output {
+    Stdout,
+    Stderr,
+}
+
+/// From the login node to a step on a rank's node. They are answered as a caller's are.
+#[derive(Serialize, Deserialize)]
+pub(super) enum NodeRequest {
+    Ping,
+    Open { stream: StreamId, rank: RankProcess, access: Access },
+    Stream { stream: StreamId, request: StreamRequest },
+}
+
+/// A rank as its node knows it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct RankProcess {
+    pub pid: u32,
+    /// Its keeper's.
+    pub folder: PathBuf,
 }
 
 #[derive(Clone, Copy, Serialize, Deserialize)]

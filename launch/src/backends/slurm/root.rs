@@ -4,6 +4,7 @@
 //! ```text
 //! runs/NAME/{run.json, status.N, job.N, ranks.json, variables.json, job.log}
 //! runs/NAME/attempt-N/{shared/, rank-R.log, rank-R.times}
+//! submissions/NAME/{submission.json, work.json, status.N, job.N, variables.json, began, job.log}
 //! outputs/FOLDER/    owners/FOLDER.N
 //! bundles/ID.json    layers/DIGEST    bases/DIGEST/    packages/ID/    unpacked/DIGEST/    programs/ID/podwright
 //! drafts/
@@ -62,6 +63,10 @@ impl Root {
 
     pub(super) fn runs(&self) -> PathBuf {
         self.0.join("runs")
+    }
+
+    pub(super) fn submissions(&self) -> PathBuf {
+        self.0.join("submissions")
     }
 
     pub(super) fn outputs(&self) -> PathBuf {

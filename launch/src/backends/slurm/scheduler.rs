@@ -190,6 +190,10 @@ pub(super) async fn cancel(id: u64) -> Result<(), Error> {
     output_of(command("scancel").args(["--quiet", &id.to_string()]), None).await.map(drop)
 }
 
+pub(super) async fn cancel_if_pending(id: u64) -> Result<(), Error> {
+    output_of(command("scancel").args(["--quiet", "--state=PENDING", &id.to_string()]), None).await.map(drop)
+}
+
 pub(super) async fn requeue(id: u64) -> Result<(), Error> {
     output_of(command("scontrol").args(["requeue", &id.to_string()]), None).await.map(drop)
 }

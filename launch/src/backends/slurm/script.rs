@@ -4,7 +4,7 @@ use std::path::Path;
 
 use super::components::components;
 use super::root::Root;
-use super::{JOB_TASK, setup_lines};
+use super::{JOB_TASK, SUBMISSION_TASK, setup_lines};
 use crate::backend::INTERNAL_COMMAND;
 use crate::record::Run;
 
@@ -48,14 +48,31 @@ pub(super) fn job_name(run: &Run) -> String {
     format!("{}.{}", run.name, run.id)
 }
 
+/// What every job of Podwright's has.
+fn own_directives(job_name: &str) -> String {
+    let mut text = directive("job-name", job_name);
+    // The script opens its log itself, since sbatch would read a `%` in the path as a pattern.
+    for (name, value) in [("output", "/dev/null"), ("chdir", "/"), ("export", "ALL"), ("requeue", "")] {
+        text += &directive(name, value);
+    }
+    text
+}
+
+/// It has no `setup`: the jobs that it submits inherit its variables, and run their own.
+pub(super) fn supervisor_script(submission: &str, job_name: &str, log: &Path, root: &Root, program: &Path) -> String {
+    format!(
+        "#!/bin/bash\n{}exec >>{} 2>&1 || exit\nexec {} {INTERNAL_COMMAND} {SUBMISSION_TASK} {} {submission}\n",
+        own_directives(job_name),
+        quote_path(log),
+        quote_path(program),
+        quote_path(root.path()),
+    )
+}
+
 pub(super) fn batch_script(run: &Run, root: &Root, program: &Path) -> String {
     let mut parts = Vec::new();
     for component in components(run.gang()) {
-        let mut part = directive("job-name", &job_name(run));
-        // The script opens its log itself, since sbatch would read a `%` in the path as a pattern.
-        for (name, value) in [("output", "/dev/null"), ("chdir", "/"), ("export", "ALL"), ("requeue", "")] {
-            part += &directive(name, value);
-        }
+        let mut part = own_directives(&job_name(run));
         for (name, value) in &component.options {
             part += &directive(name, value);
         }

@@ -1,5 +1,7 @@
 //! Sends code to the cluster.
 
+use std::path::PathBuf;
+
 use async_trait::async_trait;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
@@ -7,7 +9,8 @@ use tokio::io::AsyncReadExt;
 
 use super::SlurmBackend;
 use crate::backends::slurm::protocol::{ContentRequest, Raw, Request};
-use crate::bundle::{Bundle, BundleStore, Parts};
+use crate::backends::slurm::root::Root;
+use crate::bundle::{Bundle, BundleStore, Parts, StoredCode};
 use crate::error::Error;
 use crate::exec::ByteReader;
 
@@ -48,5 +51,16 @@ impl BundleStore for SlurmBackend {
     async fn finish(&self, id: &str, bundle: &Bundle, setup: &[String]) -> Result<(), Error> {
         let request = ContentRequest::Finish { id: id.to_owned(), bundle: bundle.clone(), setup: setup.to_vec() };
         self.connection.call(Request::Content(request)).await
+    }
+
+    async fn stored_code(&self, id: &str) -> Result<Option<StoredCode>, Error> {
+        let bundle: Option<Bundle> =
+            self.connection.call(Request::Content(ContentRequest::Load { id: id.to_owned() })).await?;
+        let relative = Root::new(PathBuf::new());
+        Ok(bundle.map(|bundle| StoredCode {
+            storage: self.open_storage(self.root.path().to_owned()),
+            own_layers: bundle.own_layers.iter().map(|digest| relative.layers().join(digest)).collect(),
+            shared_files: relative.packages_of(&bundle).map(|folder| folder.join("upper")),
+        }))
     }
 }

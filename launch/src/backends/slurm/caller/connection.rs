@@ -1,18 +1,15 @@
 //! Carries requests to the server, many at once. A connection that is cut is made again by the next request.
 
-use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use futures::{SinkExt, StreamExt};
 use serde::de::DeserializeOwned;
-use tokio::sync::{Mutex, mpsc, oneshot};
-use tokio_util::codec::{FramedRead, FramedWrite};
+use tokio::sync::Mutex;
 
 use super::ssh::{Session, Ssh};
+use crate::backends::slurm::channel::Channel;
 use crate::backends::slurm::login::Server;
-use crate::backends::slurm::protocol::{Answer, Numbered, PING_EVERY, Raw, Request, RunRequest, codec, pack, unpack};
+use crate::backends::slurm::protocol::{Answer, PING_EVERY, Raw, Request, RunRequest, unpack};
 use crate::backends::slurm::root::Root;
 use crate::error::Error;
 use crate::record::Run;
@@ -34,7 +31,7 @@ pub(super) struct Remote {
 }
 
 struct Link {
-    calls: mpsc::UnboundedSender<Call>,
+    calls: Arc<Channel<Request>>,
     outage: Option<Outage>,
 }
 
@@ -44,9 +41,19 @@ struct Outage {
     tried_at: Instant,
 }
 
-struct Call {
-    request: Arc<Request>,
-    answer: oneshot::Sender<Answer>,
+/// The way to the server that answers now. Once cut, it stays so.
+pub(super) enum Line {
+    Direct(Connection),
+    Ssh { remote: Arc<Remote>, calls: Arc<Channel<Request>> },
+}
+
+impl Line {
+    pub(super) async fn call<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        match self {
+            Self::Direct(connection) => connection.call(request).await,
+            Self::Ssh { remote, calls } => unpack(&calls.call(Arc::new(request)).await.ok_or_else(|| remote.cut())??.0),
+        }
+    }
 }
 
 impl Connection {
@@ -76,6 +83,13 @@ impl Connection {
         unpack(&answer)
     }
 
+    pub(super) async fn line(&self) -> Result<Line, Error> {
+        Ok(match self {
+            Self::Direct(_) => Line::Direct(self.clone()),
+            Self::Ssh(remote) => Line::Ssh { remote: Arc::clone(remote), calls: remote.calls().await? },
+        })
+    }
+
     pub(super) async fn call_about<T: DeserializeOwned>(&self, run: &Run, request: RunRequest) -> Result<T, Error> {
         self.call(Request::Run { name: run.name.clone(), id: run.id.clone(), request }).await
     }
@@ -85,16 +99,18 @@ impl Remote {
     /// Tries twice, since Ctrl-C also ends ssh, and a run must then be cancelled.
     async fn call(&self, request: Arc<Request>) -> Answer {
         for _ in 0..2 {
-            let (answer, answered) = oneshot::channel();
-            _ = self.calls().await?.send(Call { request: Arc::clone(&request), answer });
-            if let Ok(answer) = answered.await {
+            if let Some(answer) = self.calls().await?.call(Arc::clone(&request)).await {
                 return answer;
             }
         }
-        Err(Error::transient(format!("the connection to {} was cut", self.ssh.host()), "run the command again"))
+        Err(self.cut())
     }
 
-    async fn calls(&self) -> Result<mpsc::UnboundedSender<Call>, Error> {
+    fn cut(&self) -> Error {
+        Error::transient(format!("the connection to {} was cut", self.ssh.host()), "run the command again")
+    }
+
+    async fn calls(&self) -> Result<Arc<Channel<Request>>, Error> {
         let mut link = self.link.lock().await;
         if link.calls.is_closed() {
             if let Some(outage) = link.outage.as_ref().filter(|outage| outage.tried_at.elapsed() < outage.pause) {
@@ -109,7 +125,7 @@ impl Remote {
                 }
             }
         }
-        Ok(link.calls.clone())
+        Ok(Arc::clone(&link.calls))
     }
 }
 
@@ -117,47 +133,10 @@ async fn keep_alive(remote: Weak<Remote>) {
     loop {
         tokio::time::sleep(PING_EVERY).await;
         let Some(remote) = remote.upgrade() else { return };
-        _ = remote
-            .link
-            .lock()
-            .await
-            .calls
-            .send(Call { request: Arc::new(Request::Ping), answer: oneshot::channel().0 });
+        drop(remote.link.lock().await.calls.call(Arc::new(Request::Ping)));
     }
 }
 
-/// The sender is closed once the session has ended, and the calls that have no answer are dropped after that.
-fn carry(Session { child, input, output, .. }: Session) -> mpsc::UnboundedSender<Call> {
-    let (sender, mut calls) = mpsc::unbounded_channel::<Call>();
-    tokio::spawn(async move {
-        let _ssh = child;
-        let waiting = parking_lot::Mutex::new(HashMap::new());
-        let send = async {
-            let mut frames = FramedWrite::new(input, codec());
-            let mut number = 0;
-            while let Some(Call { request, answer }) = calls.recv().await {
-                number += 1;
-                waiting.lock().insert(number, answer);
-                if frames.send(Bytes::from(pack(&Numbered { number, message: &*request }).0)).await.is_err() {
-                    return;
-                }
-            }
-        };
-        let receive = async {
-            let mut frames = FramedRead::new(output, codec());
-            while let Some(Ok(frame)) = frames.next().await
-                && let Ok(Numbered::<Answer> { number, message }) = unpack(&frame)
-            {
-                if let Some(answer) = waiting.lock().remove(&number) {
-                    _ = answer.send(message);
-                }
-            }
-        };
-        tokio::select! {
-            () = send => {}
-            () = receive => {}
-        }
-        calls.close();
-    });
-    sender
+fn carry(Session { child, input, output, .. }: Session) -> Arc<Channel<Request>> {
+    Channel::open(child, input, output)
 }

@@ -7,6 +7,7 @@ mod handle;
 mod logs;
 mod reach;
 mod ssh;
+mod stream;
 mod submissions;
 
 use std::collections::HashMap;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use tokio::net::TcpStream;
+use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 
 use self::connection::Connection;
@@ -49,6 +51,7 @@ pub(crate) struct SlurmBackend {
     known: Arc<Mutex<HashMap<String, Known>>>,
     /// By an output folder's name.
     has_output: Arc<Mutex<HashMap<String, bool>>>,
+    program: Arc<OnceCell<PathBuf>>,
 }
 
 #[derive(Default)]
@@ -87,7 +90,7 @@ pub(crate) async fn connect(settings: &BackendSettings) -> Result<SlurmBackend, 
 
 impl SlurmBackend {
     fn new(connection: Connection, root: Root) -> Self {
-        Self { connection, root, known: Arc::default(), has_output: Arc::default() }
+        Self { connection, root, known: Arc::default(), has_output: Arc::default(), program: Arc::default() }
     }
 
     pub(super) fn direct(server: Arc<Server>) -> Self {
@@ -177,6 +180,10 @@ impl Backend for SlurmBackend {
         Some(self)
     }
 
+    async fn own_program(&self) -> Result<Option<PathBuf>, Error> {
+        Ok(Some(self.program.get_or_try_init(|| self.connection.call(Request::Program)).await?.clone()))
+    }
+
     fn batch_job(&self, run: &Run) -> Option<BatchJob> {
         self.known.lock().get(&run.identity())?.job.clone()
     }
@@ -199,8 +206,8 @@ impl Backend for SlurmBackend {
         Ok(Box::new(handle))
     }
 
-    fn storage(&self, run: &Run, options: StorageOptions) -> Result<Storage, Error> {
-        self.open_storage(run, options)
+    fn storage(&self, _run: &Run, _options: StorageOptions) -> Result<Storage, Error> {
+        Ok(self.open_storage(self.root.outputs()))
     }
 
     async fn forward(&self, run: &Run, id: RankId, port: u16, client: &mut TcpStream) -> Result<(), Error> {

@@ -19,7 +19,7 @@ pub(super) struct Allocation {
 /// A rank's place. The steps on one node overlap, and each has all that the job has there. So no step ever waits for
 /// another, whichever version of Slurm sizes them.
 #[derive(Clone, Default)]
-pub(super) struct Seat {
+pub(in crate::backends::slurm) struct Seat {
     pub node: String,
     /// Its component, in a heterogeneous job.
     group: Option<usize>,
@@ -54,23 +54,39 @@ impl Seat {
     }
 }
 
+pub(in crate::backends::slurm) fn own_job_id() -> Result<u64, Error> {
+    let id = variable("SLURM_JOB_ID")?;
+    id.parse().map_err(|_| Error::new(format!("SLURM_JOB_ID is {id:?}"), "leave it alone in `setup`"))
+}
+
 impl Allocation {
     pub(super) async fn of_this_job(gang: &Gang) -> Result<Self, Error> {
-        let id = variable("SLURM_JOB_ID")?;
-        let job = id.parse().map_err(|_| Error::new(format!("SLURM_JOB_ID is {id:?}"), "leave it alone in `setup`"))?;
+        let job = own_job_id()?;
         let requeues = variable("SLURM_RESTART_COUNT").ok().and_then(|count| count.parse().ok()).unwrap_or(0);
         let components = components(gang);
-        let mut seats = vec![Seat::default(); gang.ranks.len()];
+        let mut nodes = vec![String::new(); gang.ranks.len()];
         for (number, component) in components.iter().enumerate() {
             let group = (components.len() > 1).then_some(number);
-            let has_gpus_per_task = component.options.contains_key("gpus-per-task");
             for (&rank, node) in component.ranks.iter().zip(nodes_of(job, group, component).await?) {
-                seats[rank] = Seat { node, group, gpus: GpuShare::default(), has_gpus_per_task };
+                nodes[rank] = node;
             }
         }
-        share_gpus(gang, &mut seats);
-        Ok(Self { job, requeues, seats })
+        Ok(Self { job, requeues, seats: seats(gang, &nodes) })
     }
+}
+
+/// `nodes` has each rank's.
+pub(in crate::backends::slurm) fn seats(gang: &Gang, nodes: &[String]) -> Vec<Seat> {
+    let components = components(gang);
+    let mut seats: Vec<Seat> = nodes.iter().map(|node| Seat { node: node.clone(), ..Seat::default() }).collect();
+    for (number, component) in components.iter().enumerate() {
+        for &rank in &component.ranks {
+            seats[rank].group = (components.len() > 1).then_some(number);
+            seats[rank].has_gpus_per_task = component.options.contains_key("gpus-per-task");
+        }
+    }
+    share_gpus(gang, &mut seats);
+    seats
 }
 
 /// One for each of the component's ranks.

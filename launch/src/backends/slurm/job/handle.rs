@@ -236,7 +236,8 @@ impl JobRun {
             (entry.state, entry.disrupted_at) = (EntryState::Running, None);
         }
         match event {
-            StepEvent::Reported(Report::Started { pid }) => {
+            StepEvent::Reported(Report::Started { pid, folder }) => {
+                entry.folder = Some(folder);
                 entry.pid = Some(pid);
                 if entry.state == EntryState::Starting {
                     entry.state = EntryState::Running;

@@ -101,6 +101,14 @@ pub(super) async fn time_limit_nears(id: u64, grace: Duration) {
     }
 }
 
+/// For a job that can begin again at any time, and must outlast any limit.
+pub(in crate::backends::slurm) async fn requeue_before_time_limit(id: u64) {
+    time_limit_nears(id, Duration::from_secs(20)).await;
+    while scheduler::requeue(id).await.is_err() {
+        sleep(Duration::from_secs(5)).await;
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

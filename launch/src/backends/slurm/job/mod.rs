@@ -11,7 +11,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use self::allocation::Allocation;
+pub(super) use self::allocation::{Seat, own_job_id, seats};
 use self::handle::JobRun;
+pub(super) use self::interruption::requeue_before_time_limit;
 use super::caller::SlurmBackend;
 use super::login::Server;
 use super::root::{Root, removed};

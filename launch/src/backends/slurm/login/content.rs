@@ -30,6 +30,7 @@ impl Server {
                 pack(&blocking(move || self.write_layer(&digest, upload, offset, &bytes.0, is_last)).await?)
             }
             ContentRequest::Finish { id, bundle, setup } => pack(&self.finish(&id, bundle, &setup).await?),
+            ContentRequest::Load { id } => pack(&self.root.read_bundle(&id)?),
         })
     }
 

@@ -4,25 +4,28 @@ mod apptainer;
 mod content;
 mod logs;
 mod queue;
+mod reach;
 mod runs;
 mod snapshot;
+mod submission_folder;
+mod submissions;
 mod submit;
+mod supervisor_job;
 mod sweep;
+mod variables;
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use bytes::Bytes;
-use futures::{SinkExt, StreamExt};
 use sha2::{Digest, Sha256};
-use tokio::io::AsyncWriteExt;
 use tokio::sync::{Mutex, RwLock};
-use tokio_util::codec::{FramedRead, FramedWrite};
 
 use self::queue::Queue;
-use super::protocol::{Answer, GREETING, Numbered, PING_EVERY, RELEASE, Request, codec, pack, unpack};
+use self::reach::Reach;
+use super::channel;
+use super::protocol::{Answer, GREETING, RELEASE, Request, pack};
 use super::root::{Root, io_error, publish, touch};
 use crate::error::Error;
 
@@ -31,6 +34,7 @@ pub(super) struct Server {
     /// This program, where the nodes find it.
     program: PathBuf,
     queue: Queue,
+    reach: Reach,
     /// Held from a claim until the job's id is stored, so that a cut connection does not end the server in between.
     submitting: RwLock<()>,
     /// One conversion at a time, since the login node is everyone's.
@@ -66,6 +70,7 @@ impl Server {
             root,
             program: installed,
             queue: Queue::default(),
+            reach: Reach::default(),
             submitting: RwLock::default(),
             converting: Mutex::default(),
             working_setups: Mutex::default(),
@@ -79,6 +84,11 @@ impl Server {
             Request::Runs(request) => self.answer_about_runs(request).await,
             Request::Run { name, id, request } => self.answer_about_run(&name, &id, request).await,
             Request::Sweep(options) => Ok(pack(&blocking(move || self.sweep(&options)).await?)),
+            Request::Program => Ok(pack(&self.program)),
+            Request::Open { stream, target } => self.open_stream(stream, target).await,
+            Request::Stream { stream, request } => self.answer_about_stream(stream, request).await,
+            Request::Submissions(request) => self.answer_about_submissions(request).await,
+            Request::Submission { name, id, request } => self.answer_about_submission(&name, &id, request).await,
         }
     }
 }
@@ -91,21 +101,8 @@ async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T, Error> + S
 /// Serves the standard input and output.
 pub(super) async fn serve(root: Root, program: &Path) -> Result<(), Error> {
     let server = Server::open(root, program)?;
-    let mut output = tokio::io::stdout();
-    let greeting = format!("\n{GREETING} {RELEASE} {}\n", server.root.path().display());
-    if output.write_all(greeting.as_bytes()).await.is_err() || output.flush().await.is_err() {
-        return Ok(());
-    }
-    let answers = Arc::new(Mutex::new(FramedWrite::new(output, codec())));
-    let mut requests = FramedRead::new(tokio::io::stdin(), codec());
-    while let Ok(Some(Ok(frame))) = tokio::time::timeout(PING_EVERY * 5, requests.next()).await {
-        let Numbered { number, message } = unpack(&frame)?;
-        let (server, answers) = (Arc::clone(&server), Arc::clone(&answers));
-        tokio::spawn(async move {
-            let answer = Numbered { number, message: server.answer(message).await };
-            _ = answers.lock().await.send(Bytes::from(pack(&answer).0)).await;
-        });
-    }
+    let greeting = format!("{GREETING} {RELEASE} {}", server.root.path().display());
+    channel::serve(&greeting, |request| Arc::clone(&server).answer(request)).await?;
     let _no_more = server.submitting.write().await;
     Ok(())
 }

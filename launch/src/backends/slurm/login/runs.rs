@@ -5,23 +5,19 @@ use std::fs;
 use std::sync::Arc;
 
 use super::submit::all_options;
+use super::variables::{read_variables, write_variables};
 use super::{Server, blocking, logs};
 use crate::backends::machine::{children, log_reader};
 use crate::backends::slurm::components::components;
 use crate::backends::slurm::protocol::{Answer, Raw, RunRequest, RunsRequest, StoredRecord, pack};
 use crate::backends::slurm::root::{
-    RUN_FILE, create_parent, decode, encode, io_error, publish, read_file, removed, replace_file, status_register,
+    RUN_FILE, create_parent, io_error, publish, read_file, removed, replace_file, status_register,
 };
 use crate::backends::slurm::{scheduler, script, setup_lines, uses_apptainer};
 use crate::error::Error;
 use crate::names::is_name;
 use crate::record::Run;
 use crate::stored::{decode_run, decode_status};
-
-#[derive(serde::Serialize, serde::Deserialize)]
-struct StoredVariables {
-    values: BTreeMap<String, String>,
-}
 
 impl Server {
     pub(super) async fn answer_about_runs(self: Arc<Self>, request: RunsRequest) -> Answer {
@@ -60,7 +56,7 @@ impl Server {
             RunRequest::PassVariables(values) => {
                 let path = self.root.variables_file(name);
                 if !path.exists() && !self.root.read_status(name)?.is_finished() {
-                    replace_file(&path, &encode(&StoredVariables { values }))?;
+                    write_variables(&path, values)?;
                 }
                 pack(&())
             }
@@ -88,11 +84,7 @@ impl Server {
 
     /// The values of the run's `passEnv`.
     pub(in crate::backends::slurm) fn passed_variables(&self, run: &str) -> Result<BTreeMap<String, String>, Error> {
-        let path = self.root.variables_file(run);
-        let Some(bytes) = read_file(&path)? else { return Ok(BTreeMap::new()) };
-        // The parser's message could quote a value.
-        let damaged = |_| Error::new(format!("{} cannot be read", path.display()), "launch the job again");
-        Ok(decode::<StoredVariables>(&path, &bytes).map_err(damaged)?.values)
+        read_variables(&self.root.variables_file(run))
     }
 
     /// Leaves out records that cannot be read.

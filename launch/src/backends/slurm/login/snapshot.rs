@@ -83,7 +83,7 @@ fn outlook_of(job: &Job, table: &RankTable, last_words: impl Fn() -> Vec<String>
     }
 }
 
-fn why_broken(id: u64, end: JobEnd, last_words: &[String]) -> String {
+pub(super) fn why_broken(id: u64, end: JobEnd, last_words: &[String]) -> String {
     if !last_words.is_empty() {
         return format!("Slurm job {id} ended at once: {}", last_words.join("; "));
     }

@@ -5,7 +5,7 @@
 
 use super::Server;
 use crate::backends::slurm::components::{Options, components};
-use crate::backends::slurm::ledger::JobClaim;
+use crate::backends::slurm::ledger::{Claims, JobClaim};
 use crate::backends::slurm::{scheduler, script};
 use crate::error::Error;
 use crate::rank::Millis;
@@ -20,28 +20,57 @@ pub(super) fn all_options(run: &Run) -> Options {
     components(run.gang()).into_iter().flat_map(|component| component.options).collect()
 }
 
+pub(super) enum JobSearch {
+    Live(u64),
+    /// The claim's holder may still store an id.
+    BeingSubmitted,
+    /// In the queue, and not yet in the claim.
+    Unrecorded(u64),
+    /// A new one may be claimed.
+    Missing {
+        next_serial: u64,
+    },
+}
+
 impl Server {
-    pub(super) async fn submit(&self, run: &Run) -> Result<(), Error> {
-        let _submitting = self.submitting.read().await;
-        let name = &run.name;
-        let earlier = self.root.read_claim(name)?;
+    pub(super) async fn find_job(&self, claims: &Claims, job_name: &str) -> Result<JobSearch, Error> {
+        let earlier = claims.read()?;
         match &earlier {
-            Some(JobClaim { id: Some(id), .. }) if !self.queue.job(*id).await?.has_ended() => return Ok(()),
+            Some(JobClaim { id: Some(id), .. }) if !self.queue.job(*id).await?.has_ended() => {
+                return Ok(JobSearch::Live(*id));
+            }
             Some(JobClaim { id: None, claimed_at, .. }) => {
                 let age = now().saturating_sub(*claimed_at);
                 if age < LOOK_FOR_JOB_AFTER {
-                    return Ok(());
+                    return Ok(JobSearch::BeingSubmitted);
                 }
-                if let Some(id) = scheduler::live_job_named(&script::job_name(run)).await? {
-                    return self.adopt(run, id).await;
+                if let Some(id) = scheduler::live_job_named(job_name).await? {
+                    return Ok(JobSearch::Unrecorded(id));
                 }
                 if age < CLAIM_LASTS {
                     tokio::time::sleep(std::time::Duration::from_millis(LOOK_FOR_JOB_AFTER)).await;
-                    return Ok(());
+                    return Ok(JobSearch::BeingSubmitted);
                 }
             }
             _ => {}
         }
+        Ok(JobSearch::Missing { next_serial: earlier.map_or(0, |claim| claim.serial + 1) })
+    }
+
+    /// False if another caller was first.
+    pub(super) fn claim(&self, claims: &Claims, serial: u64) -> Result<bool, Error> {
+        claims.write(&JobClaim { serial, id: None, claimed_at: now(), program: self.program.clone() })
+    }
+
+    pub(super) async fn submit(&self, run: &Run) -> Result<(), Error> {
+        let _submitting = self.submitting.read().await;
+        let name = &run.name;
+        let claims = self.root.claims(name);
+        let serial = match self.find_job(&claims, &script::job_name(run)).await? {
+            JobSearch::Live(_) | JobSearch::BeingSubmitted => return Ok(()),
+            JobSearch::Unrecorded(id) => return self.adopt(run, id).await,
+            JobSearch::Missing { next_serial } => next_serial,
+        };
         let status = self.root.read_status(name)?;
         if status.is_finished() || status.phase.is_stopping() {
             return Ok(());
@@ -49,9 +78,7 @@ impl Server {
         if !run.gang().passed_names().is_empty() && !self.root.variables_file(name).exists() {
             return Err(Error::transient("the values of `passEnv` have not arrived", "run the same command again"));
         }
-        let serial = earlier.map_or(0, |claim| claim.serial + 1);
-        let claim = JobClaim { serial, id: None, claimed_at: now(), program: self.program.clone() };
-        if !self.root.write_claim(name, &claim)? {
+        if !self.claim(&claims, serial)? {
             return Ok(());
         }
         match scheduler::submit(&script::batch_script(run, &self.root, &self.program), &all_options(run), &[]).await? {

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::Server;
+use super::submission_folder::SubmissionFolder;
 use crate::backends::machine::children;
 use crate::error::Error;
 use crate::retention::{SweepOptions, Swept};
@@ -75,6 +76,15 @@ impl Server {
         let root = &self.root;
         let mut in_use = HashSet::new();
         let mut bundles = HashSet::new();
+        // Before the runs, since a submission ends only after it has stored its own.
+        for folder in SubmissionFolder::all(root) {
+            if folder.read_record()?.is_some_and(|record| !record.status.is_finished()) {
+                for plan in folder.read_work()?.plans {
+                    bundles.extend(plan.gang.shapes.iter().map(|shape| shape.payload.bundle_id().to_owned()));
+                }
+                in_use.extend(folder.claims().read()?.and_then(|claim| claim.program.parent().map(Path::to_owned)));
+            }
+        }
         for folder in children(&root.runs()) {
             if options.dry_run.as_ref().is_some_and(|removed| removed.contains(&folder.name)) {
                 continue;

@@ -12,6 +12,7 @@ use podwright_spec::{Framework, GPU, Settings};
 use super::{Prepared, Setting, Volume};
 use crate::backends::local::below;
 use crate::backends::slurm::components::AMD_GPU;
+use crate::backends::slurm::entrance::Entrance;
 use crate::backends::slurm::ledger::SHARED_FOLDER;
 use crate::backends::slurm::root::io_error;
 use crate::bundle::Bundle;
@@ -91,10 +92,29 @@ pub(super) fn prepare(Setting { root, run, id, bundle, mut process, scratch }: S
     }
     let mut env = bundle.env;
     env.extend(process.env);
+    let entrance = entrance(env.clone(), working_dir);
     container.set_environment(env)?;
     let base = container.link_to(&container.base.clone())?;
     container.command.arg(base).args(words);
-    Ok(Prepared { command: container.command, values })
+    Ok(Prepared { command: container.command, values, entrance })
+}
+
+/// With what Apptainer adds to the rank's variables, where a program depends on that.
+fn entrance(mut env: BTreeMap<String, String>, working_dir: &str) -> Entrance {
+    const DRIVER_LIBRARIES: &str = "/.singularity.d/libs";
+    const DEFAULT_PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+    env.retain(|name, value| is_passed_by_apptainer(name) && (name != "HOME" || value.starts_with('/')));
+    let libraries = env.entry("LD_LIBRARY_PATH".to_owned()).or_default();
+    if !libraries.is_empty() {
+        libraries.push(':');
+    }
+    libraries.push_str(DRIVER_LIBRARIES);
+    env.entry("PATH".to_owned()).or_insert(DEFAULT_PATH.to_owned());
+    if let Some(home) = std::env::home_dir() {
+        env.entry("HOME".to_owned()).or_insert(home.display().to_string());
+    }
+    let variables = env.into_iter().map(|(name, value)| (name.into(), value.into())).collect();
+    Entrance { variables, working_dir: working_dir.into(), is_container: true }
 }
 
 /// By the rules of a pod.

@@ -21,6 +21,7 @@ use tokio::time::{Instant, timeout};
 
 pub(super) use self::apptainer::is_passed_by_apptainer;
 pub(super) use self::volume::Volume;
+use super::entrance::Entrance;
 use super::ledger::Placement;
 use super::root::{Draft, Root, io_error, removed};
 use super::{scheduler, uses_apptainer};
@@ -66,6 +67,8 @@ pub(super) enum Report {
     Alive,
     Started {
         pid: u32,
+        /// On the node. It has the rank's entrance.
+        folder: PathBuf,
     },
     /// Slurm has sent SIGTERM to all of the step's processes.
     Signalled,
@@ -96,6 +99,7 @@ struct Prepared {
     command: Command,
     /// The rank's `$PODWRIGHT_VALUES`, as the keeper sees it.
     values: PathBuf,
+    entrance: Entrance,
 }
 
 fn report(report: &Report) {
@@ -134,14 +138,15 @@ async fn run_rank(root: &Root) -> Result<Ending, Error> {
         Error::new(format!("cannot make a folder on the node: {error}"), "set TMPDIR in `slurm.setup`")
     })?;
     let scratch = Draft(scratch.keep());
-    let Prepared { mut command, values } = prepare(root, &run, &task, &scratch.0)?;
+    let Prepared { mut command, values, entrance } = prepare(root, &run, &task, &scratch.0)?;
+    entrance.write(&scratch.0)?;
 
     let log_path = root.rank_log(&run.name, task.id);
     let times = TimesWriter::create(&log_path).ok();
     let open_log = || File::options().create(true).append(true).open(&log_path).map_err(io_error("write", &log_path));
     command.stdin(Stdio::null()).stdout(open_log()?).stderr(open_log()?).process_group(0);
     let first = Pid::from_child(&command.spawn().map_err(|error| cannot_run(&command, &error))?);
-    report(&Report::Started { pid: first.as_raw_nonzero().get().unsigned_abs() });
+    report(&Report::Started { pid: first.as_raw_nonzero().get().unsigned_abs(), folder: scratch.0.clone() });
 
     let log = open_log()?;
     std::thread::spawn(move || note_growth(&log, times));

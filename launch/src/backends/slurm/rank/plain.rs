@@ -8,6 +8,7 @@ use podwright_spec::Framework;
 use super::{Prepared, Setting};
 use crate::backends::local::below;
 use crate::backends::machine::{Task, link_contents};
+use crate::backends::slurm::entrance::Entrance;
 use crate::backends::slurm::root::io_error;
 use crate::backends::slurm::scheduler::is_slurms_own;
 use crate::dev::commands::FOLDER_VARIABLE;
@@ -55,5 +56,5 @@ pub(super) fn prepare(Setting { root, run, id, bundle, process, scratch }: Setti
     // To Lightning and JAX, a step's variables would say that this is the only task.
     let inherited = std::env::vars_os().filter(|(name, _)| !is_slurms_own(name)).collect();
     task.set_environment(command.args(arguments), inherited, scratch);
-    Ok(Prepared { command, values })
+    Ok(Prepared { entrance: Entrance::beside(&command), command, values })
 }

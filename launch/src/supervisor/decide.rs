@@ -101,7 +101,9 @@ impl Attempt<'_> {
             }
         }
         // A helper may well fail once those that it served are gone, so success is looked at first.
-        if suspects.iter().all(|suspect| self.gang.is_auxiliary(suspect.rank)) {
+        // Under `dev`, any rank may be waiting for its replacement.
+        let mut unfinished = suspects.iter().map(|suspect| suspect.rank).chain(restarting_helpers.iter().copied());
+        if unfinished.all(|rank| self.gang.is_auxiliary(rank)) {
             return self.store_as_started(Phase::Stopping(RunState::Succeeded));
         }
         if let Some(cause) = blame::find_cause(self.gang, self.status, &suspects, self.view) {

@@ -8,7 +8,7 @@ use podwright_spec::Restarts;
 use super::decide::{Step, decide};
 use super::stall::note_writes;
 use super::view::{Silence, View};
-use crate::plan::{Gang, JobPlan};
+use crate::plan::{Dev, Gang, JobPlan};
 use crate::rank::{Blocker, Fault, LastWrite, Millis, RankId, RankState, RankStatus};
 use crate::record::{Phase, RunState, RunStatus};
 
@@ -215,4 +215,19 @@ fn a_log_that_was_just_rotated_is_no_stall() {
     assert_eq!(scene.step(500_000), Step::Wait);
     scene.read(560_000, &[LastWrite::NoLine { started: 0 }]);
     assert_eq!(scene.blame(560_000), (Fault::Stalled, Some(0)));
+}
+
+#[test]
+fn warm_ranks_that_are_all_lost_at_once_are_replaced_and_have_not_succeeded() {
+    let mut scene = Scene::new(2);
+    scene.gang = JobPlan::example(2, 0).into_warm(Dev { idle_seconds: 60, shapes: Vec::new() }).gang;
+    for rank in 0..2 {
+        scene.end(rank, Fault::Preempted, 143, 1_000);
+    }
+    while let Step::Store(status) = scene.step(60_000) {
+        assert_eq!(status.phase, Phase::Launched);
+        scene.status = status;
+    }
+    let replacements = (0..2).map(|rank| RankId { attempt: 1, rank, restart: 1 }).collect();
+    assert_eq!(scene.step(600_000), Step::Create(replacements));
 }

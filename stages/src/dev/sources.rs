@@ -2,7 +2,7 @@
 //!
 //! Only a new version of a file that ships as it is needs no pass. All else, and all doubt, is left to the stages.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
@@ -48,8 +48,9 @@ struct Known {
 pub(super) struct Sources {
     known: HashMap<PathBuf, Known>,
     pub folders: BTreeSet<PathBuf>,
-    /// Paths that a pass has seen and left out. Writing to one changes nothing.
-    left_out: HashSet<PathBuf>,
+    /// Paths that a pass has seen and left out. Writing to one changes nothing. A path is forgotten as soon as another
+    /// file could take its name unheard, since that one may well ship.
+    left_out: BTreeSet<PathBuf>,
     /// New paths, which the next pass either takes or leaves out.
     undecided: Vec<PathBuf>,
 }
@@ -95,6 +96,8 @@ impl Sources {
         }
         self.folders.extend(inputs.folders.iter().cloned());
         self.left_out.extend(self.undecided.drain(..));
+        let is_watched = |path: &Path| path.parent().is_some_and(|folder| self.folders.contains(folder));
+        self.left_out.retain(|path| is_watched(path) && !self.known.contains_key(path));
     }
 
     fn add_tree(&mut self, tree: &Tree, began: SystemTime, is_built_from: bool) {
@@ -134,6 +137,9 @@ impl Sources {
         let mut edits = Vec::new();
         let mut needs_pass = false;
         for (path, touch) in touches {
+            if *touch == Touch::Replaced {
+                self.forget_left_out_below(path);
+            }
             let Some(known) = self.known.get_mut(path) else {
                 self.left_out.remove(path);
                 if Stat::of_path(path).is_some() {
@@ -161,6 +167,13 @@ impl Sources {
         if needs_pass { Change::NeedsPass } else { Change::Edits(edits) }
     }
 
+    fn forget_left_out_below(&mut self, folder: &Path) {
+        let below = self.left_out.range(folder.to_owned()..).take_while(|path| path.starts_with(folder));
+        for path in below.cloned().collect::<Vec<_>>() {
+            self.left_out.remove(&path);
+        }
+    }
+
     /// Looks at every path, for changes whose events were lost. A path that is in no input, and has been there since
     /// before `last_pass` began, was left out by that pass. This blocks.
     pub(super) fn look_for_changes(&mut self, last_pass: Option<SystemTime>) -> Touches {
@@ -176,6 +189,7 @@ impl Sources {
                 touches.insert(path.clone(), Touch::Written);
             }
         }
+        self.left_out.retain(|path| Stat::of_path(path).is_some());
         for folder in &self.folders {
             for path in fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path()) {
                 let is_seen = self.known.contains_key(&path) || self.left_out.contains(&path);
@@ -195,4 +209,78 @@ impl Sources {
 
 fn is_ignore_file(path: &Path) -> bool {
     IGNORE_FILES.iter().any(|name| path.ends_with(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use podwright_engine::{Selection, Store};
+
+    use super::*;
+
+    struct Scene {
+        folder: tempfile::TempDir,
+        sources: Sources,
+    }
+
+    impl Scene {
+        fn new() -> Self {
+            let mut scene = Self { folder: tempfile::tempdir().unwrap(), sources: Sources::default() };
+            fs::create_dir_all(scene.path("a")).unwrap();
+            scene.pass("a", &[]);
+            scene
+        }
+
+        fn path(&self, name: &str) -> PathBuf {
+            self.folder.path().join("code").join(name)
+        }
+
+        /// Ships one path, and only watches the folders in `watched`.
+        fn pass(&mut self, shipped: &str, watched: &[&str]) {
+            let store = Store::open(&self.folder.path().join("cache")).unwrap();
+            let tree = Tree::scan(&store, &Selection::only(&self.folder.path().join("code"), [shipped])).unwrap();
+            let folders = watched.iter().map(|name| self.path(name)).collect();
+            let inputs = Inputs { shipped: vec![Arc::new(tree)], folders, ..Inputs::default() };
+            self.sources.learn(&inputs, SystemTime::now(), true);
+        }
+
+        fn hear(&mut self, name: &str) {
+            self.sources.examine(&Touches::from([(self.path(name), Touch::Replaced)]));
+        }
+
+        fn create(&mut self, name: &str) {
+            fs::write(self.path(name), "").unwrap();
+            self.hear(name);
+        }
+
+        fn finds_unheard(&mut self, name: &str) -> bool {
+            fs::write(self.path(name), "").unwrap();
+            self.sources.look_for_changes(None).contains_key(&self.path(name))
+        }
+    }
+
+    #[test]
+    fn a_file_that_once_shipped_is_found_when_it_comes_back_unheard() {
+        let mut scene = Scene::new();
+        scene.create("a/file");
+        scene.pass("a", &[]);
+        fs::remove_file(scene.path("a/file")).unwrap();
+        scene.hear("a/file");
+        scene.pass("a", &[]);
+        assert!(scene.finds_unheard("a/file"));
+    }
+
+    #[test]
+    fn a_name_stays_left_out_only_while_its_folder_is_watched() {
+        let mut scene = Scene::new();
+        scene.create("b");
+        scene.create("a/file");
+        scene.pass("b", &["a"]);
+        assert!(!scene.finds_unheard("a/file"));
+        scene.pass("b", &[]);
+        fs::remove_file(scene.path("a/file")).unwrap();
+        scene.pass("a", &[]);
+        assert!(scene.finds_unheard("a/file"));
+    }
 }

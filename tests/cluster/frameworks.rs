@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use podwright_registry_mock::Registry;
 use serde_json::{Value, json};
 
+use crate::harness::torch::{LIGHTNING, assert_each_launcher_trains, assert_same_weights, training_project};
 use crate::harness::{Output, PROGRAM, Project, Running, shell, suite_setting};
 use crate::{assert_all_ended, base, script_job};
 
@@ -32,26 +33,6 @@ fn run_locally(project: &Project, layer: &str, line: &str) -> Output {
 #[track_caller]
 fn assert_trained_together(output: Output, processes: &[(&str, &[usize])]) {
     assert_same_weights(&output.ok().says("held-out loss 0.0000"), processes);
-}
-
-#[track_caller]
-fn assert_same_weights(output: &Output, processes: &[(&str, &[usize])]) {
-    let mut weights = HashSet::new();
-    let world: usize = processes.iter().map(|(_, ranks)| ranks.len()).sum();
-    for (pod, ranks) in processes {
-        for rank in *ranks {
-            let start = format!("process {rank} of {world} has weights ");
-            weights.insert(
-                output
-                    .log(&format!("train/{pod}"))
-                    .iter()
-                    .find_map(|line| line.strip_prefix(&start))
-                    .expect(&start)
-                    .to_owned(),
-            );
-        }
-    }
-    assert_eq!(weights.len(), 1, "{weights:?}");
 }
 
 #[test]
@@ -207,28 +188,6 @@ fn torchrun_meets_at_a_roles_own_master_port() {
     Project::new(&workflow.to_string()).on_cluster().run("run").ok().says("[j/rank-1] 1 of 2 at 12345");
 }
 
-/// Each process starts from other weights and sees other data, so they end equal only if they train together.
-const LIGHTNING: &str = r#"
-import os, lightning, torch
-
-class Model(lightning.LightningModule):
-    def __init__(self):
-        super().__init__()
-        self.layer = torch.nn.Linear(2, 1)
-    def training_step(self, batch, _):
-        return (self.layer(batch) - 1).square().mean()
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-model = Model()
-trainer = lightning.Trainer(
-    accelerator="cpu", strategy="ddp", max_epochs=2, barebones=True,
-    num_nodes=int(os.environ["PET_NNODES"]), devices=int(os.environ["PET_NPROC_PER_NODE"]),
-)
-trainer.fit(model, torch.utils.data.DataLoader(torch.rand(16, 2), batch_size=2))
-os.write(1, f"process {trainer.global_rank} of {trainer.world_size} has weights {model.layer.weight.tolist()}\n".encode())
-"#;
-
 const ACCELERATE: &str = r#"
 import os, accelerate, torch
 
@@ -243,26 +202,8 @@ os.write(1, f"process {accelerator.process_index} of {accelerator.num_processes}
 accelerator.end_training()
 "#;
 
-/// `launchers` are commands, each with the number of processes that it starts in a pod.
 fn trains_on_two_pods(package: &str, script: &str, launchers: &[(&str, usize)]) {
-    let role = json!({
-        "name": "worker", "replicas": 2, "image": "{bases}/torch:1", "workspaces": ["code"],
-        "processes": "${{ params.processes }}", "command": "LAUNCHER train.py",
-    });
-    let workflow = json!({
-        "version": 1, "name": package, "params": {"processes": 1},
-        "workspaces": {"code": {"path": "code", "python": {"provided": ["torch", "numpy"]}}},
-        "jobs": {"train": {"framework": "torch", "timeout": "5m", "roles": [role]}},
-    });
-    let cluster = Project::new(&workflow.to_string()).on_cluster();
-    let workflow =
-        cluster.write("code/requirements.txt", package).write("code/train.py", script).read("podwright.yaml");
-    for &(launcher, processes) in launchers {
-        cluster.write("podwright.yaml", workflow.replace("LAUNCHER", launcher));
-        let output = cluster.run(&format!("run --set processes={processes}")).ok();
-        let ranks: Vec<usize> = (0..2 * processes).collect();
-        assert_same_weights(&output, &[("worker-0", &ranks[..processes]), ("worker-1", &ranks[processes..])]);
-    }
+    assert_each_launcher_trains(&training_project(package, script).on_cluster(), launchers);
 }
 
 #[test]

@@ -8,6 +8,7 @@ pub mod manual;
 pub mod reach;
 mod running;
 mod summary;
+pub mod torch;
 
 use std::collections::BTreeMap;
 use std::fs;

@@ -40,3 +40,30 @@ fn a_sweep_takes_one_login_and_one_squeue_and_leaves_no_process_and_few_files() 
     let files = shell(Command::new("find").arg(site.root.join("runs").join(cell)).args(["-type", "f"]));
     assert!(files.lines().count() <= 10, "{files}");
 }
+
+/// A key's passphrase stands for the second factor: ssh asks for either once for each connection.
+#[test]
+#[ignore = "needs the test Slurm"]
+fn behind_a_jump_host_the_user_is_asked_once_for_several_commands() {
+    let mut site = script_job(json!({}), json!({}), "echo arrived").without_images();
+    let etc = format!("{}/etc", suite_setting("SLURM"));
+    let (key, questions) = (site.outside("locked.key"), site.outside("questions"));
+    std::fs::copy(format!("{etc}/user.key"), &key).unwrap();
+    shell(site.tool("ssh-keygen").args(["-q", "-p", "-P", "", "-N", "sesame", "-f"]).arg(&key));
+    let inner = format!(
+        "Host inner\n HostName 127.0.0.1\n HostKeyAlias login\n ProxyJump login\n User trainer\n \
+         IdentityFile {}\n UserKnownHostsFile {etc}/known_hosts\n",
+        key.display()
+    );
+    site.write("ssh_config", inner + &std::fs::read_to_string(format!("{etc}/ssh_config")).unwrap());
+    let ssh = format!("#!/bin/sh\nexec /usr/bin/ssh -F {} \"$@\"\n", site.path("ssh_config").display());
+    site.write_program("bin/ssh", ssh);
+    site.write_program("bin/ask", format!("#!/bin/sh\necho asked >>{}\necho sesame\n", questions.display()));
+    let (ask, path) = (site.path("bin/ask"), format!("{}:{}", site.path("bin").display(), site.env["PATH"]));
+    site.project.set("PATH", path).set("PODWRIGHT_SLURM_HOST", "inner");
+    site.project.set("SSH_ASKPASS", ask.display()).set("SSH_ASKPASS_REQUIRE", "force");
+
+    site.run("run").ok().says("arrived");
+    site.run("logs job").ok().says("arrived");
+    assert_eq!(std::fs::read_to_string(questions).unwrap(), "asked\n");
+}

@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use crate::harness::torch::{LIGHTNING, assert_each_launcher_trains, training_project};
 use crate::harness::{Output, Project, suite_setting};
 use crate::site::OnSlurm;
 
@@ -26,6 +27,13 @@ fn slow_the_torch_example_trains_on_two_images_with_rank_0_on_a_chosen_node() {
     let loss =
         output.log("train/master-0").iter().find_map(|line| line.strip_prefix("held-out loss ")?.parse::<f64>().ok());
     assert!(loss.unwrap() < 0.1, "{loss:?}");
+}
+
+#[test]
+#[ignore = "needs the test Slurm, uv and the real package index"]
+fn slow_lightning_is_not_misled_by_slurm() {
+    let site = OnSlurm::of(training_project("lightning", LIGHTNING));
+    assert_each_launcher_trains(&site, &[("python", 1), ("torchrun", 2)]);
 }
 
 #[test]

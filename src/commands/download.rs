@@ -73,6 +73,10 @@ async fn perform(
         }
         return Err(Failure::new(format!("{} has no {path:?}", origin.name), "--list shows what it has").into());
     };
+    if path.as_os_str().is_empty() && !flags.code && entries.len() <= 1 {
+        let message = format!("{} is empty; it holds what the ranks write to $PODWRIGHT_OUTPUT", origin.name);
+        invocation.terminal.warning(&message);
+    }
     if flags.list {
         list(invocation, &path, &entries, summary);
         return Ok(());

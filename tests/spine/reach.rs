@@ -105,6 +105,13 @@ fn download_copies_the_output_or_the_code_of_a_run_that_has_ended() {
 }
 
 #[test]
+fn download_says_where_a_job_that_left_nothing_should_write() {
+    let project = Project::new("{version: 1, name: w, jobs: {job: {roles: [{name: r, image: scratch, command: ls}]}}}");
+    project.run("run").ok();
+    project.run("download job").ok().says("is empty; it holds what the ranks write to $PODWRIGHT_OUTPUT");
+}
+
+#[test]
 fn download_follows_no_link_in_its_destination() {
     let project = reach::project("scratch", "");
     launch(&project).signal("INT").finish();

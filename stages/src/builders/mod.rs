@@ -21,7 +21,7 @@ use podwright_spec::{Builder, Python, Workspace};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::files::snapshot;
-pub(crate) use self::own_program::{AGENT_FOLDER, ProgramUse, add_own_program, agent_program};
+pub(crate) use self::own_program::{AGENT_FOLDER, AGENT_WORKSPACE, ProgramUse, add_own_program, agent_program};
 pub(crate) use self::python::{may_name_projects, warn_about_packages};
 use crate::base::Base;
 use crate::context::Context;

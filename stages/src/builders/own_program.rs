@@ -17,6 +17,8 @@ use crate::context::Context;
 use crate::programs::find_program;
 
 pub(crate) const AGENT_FOLDER: &str = "/podwright/agent";
+/// No workspace of a user can have this name.
+pub(crate) const AGENT_WORKSPACE: &str = "(agent)";
 /// Relative to `AGENT_FOLDER`.
 const AGENT_LOADER: &str = "lib/ld.so";
 
@@ -110,7 +112,7 @@ fn copy_to_store(store: &Store, files: &[ProgramFile]) -> Result<Tree, Failure> 
 
 fn built(tree: Tree, purpose: ProgramUse) -> Built {
     let (workspace, dest) =
-        if purpose == ProgramUse::Alone { ("(supervisor)", "/") } else { ("(agent)", AGENT_FOLDER) };
+        if purpose == ProgramUse::Alone { ("(supervisor)", "/") } else { (AGENT_WORKSPACE, AGENT_FOLDER) };
     let to = Destination { workspace: workspace.to_owned(), dest: dest.to_owned(), below: "", owner: (0, 0) };
     let mut built =
         Built::of_files(vec![Piece { tree: Arc::new(tree), to, are_packages: true, has_built_programs: false }]);

@@ -15,7 +15,7 @@ use super::placement::{Placement, refuse_conflicts};
 use super::{Blobs, checks, file_warnings};
 use crate::base::Base;
 use crate::blobs::LAYER_REVISION;
-use crate::builders::{Built, Piece, search_paths, warn_about_packages};
+use crate::builders::{AGENT_WORKSPACE, Built, Piece, search_paths, warn_about_packages};
 use crate::context::Context;
 use crate::explain::Explain;
 
@@ -226,7 +226,9 @@ impl Stage for Patch {
             by_workspace.entry(&piece.to.workspace).or_default().push(piece.identity());
         }
         for (name, pieces) in by_workspace {
-            key.add_list(format!("workspace {name}"), pieces);
+            let label =
+                if name == AGENT_WORKSPACE { "the agent of `dev`".to_owned() } else { format!("workspace {name}") };
+            key.add_list(label, pieces);
         }
         key.add_list("the list of workspaces", inputs.pieces().map(|piece| &piece.to.workspace));
         for (variable, folders) in search_paths(&inputs.builds) {

@@ -268,7 +268,7 @@ impl Stage for Projects {
         let indexes = Indexes::new(tool::environment(build), &manifest);
 
         build.add_to_key("python projects", key);
-        key.add("whether it is for an image", [u8::from(matches!(build.target, Target::Image(_)))]);
+        key.add("where it runs", [u8::from(matches!(build.target, Target::Image(_)))]);
         key.add("the Python", if files.is_empty() { "" } else { &notes.python });
         key.add_list(
             "the list of projects",

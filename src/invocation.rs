@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
-use podwright_launch::{BackendSettings, capabilities, connect};
+use podwright_launch::{BackendSettings, RunRecord, capabilities, connect};
 use podwright_spec::{Backend, MatrixKey, Options, Problems, RunLocation, Setting, Source, Workflow, suggest};
-use podwright_stages::{Explain, ProgramSearch, check_image, check_repository};
+use podwright_stages::{Explain, ProgramSearch, check_image, check_repository, failure_of};
 use tokio_util::sync::CancellationToken;
 
 use crate::arguments::{Common, CommonFlag};
@@ -277,6 +277,11 @@ impl Invocation {
             }
         }
         flags
+    }
+
+    /// `None` for a run that has succeeded.
+    pub(crate) fn failure_of(&self, record: &RunRecord) -> Option<Failure> {
+        failure_of(record, &self.flags_to_find_runs(record.run.gang().backend))
     }
 
     fn slurm_settings(&self, location: &RunLocation) -> Result<BackendSettings, Failure> {

@@ -111,7 +111,7 @@ impl LogReader<'_> {
             self.check_any_fits(&runs)?;
             self.read_all(runs).await?;
         }
-        submissions::describe(backend, &record, summary).await.map(drop)
+        submissions::describe(self.invocation, backend, &record, summary).await.map(drop)
     }
 
     async fn read_each(&self, mut runs: mpsc::UnboundedReceiver<RunRecord>) -> Result<(), Failure> {

@@ -91,7 +91,16 @@ pub(super) async fn launch_request(
     if flags.rerun {
         rerun.extend(workflow.named(&names)?.into_iter().map(|job| job.name.clone()));
     }
-    let launching = Launching { kind, backend, rerun, resume, stand_ins, replace: flags.replace, detach: flags.detach };
+    let launching = Launching {
+        kind,
+        backend,
+        rerun,
+        resume,
+        stand_ins,
+        replace: flags.replace,
+        detach: flags.detach,
+        flags_to_find_runs: invocation.flags_to_find_runs(kind),
+    };
     Ok(Request { goal: Goal::Launch(Arc::new(launching)), ..request })
 }
 

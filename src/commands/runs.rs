@@ -8,7 +8,7 @@ use podwright_launch::{
     Backend, CallerVariables, LaunchOptions, Observer, RunRecord, RunRequest, RunState, SuperviseOptions,
     launch_and_wait, look_up, supervise,
 };
-use podwright_stages::{Explain, failure_of};
+use podwright_stages::Explain;
 
 use super::find::{Target, find_all};
 pub(super) use super::find::{find, load};
@@ -36,7 +36,7 @@ fn conclude(
     summary.describe_runs(records, backend);
     summary.is_worth_a_page = true;
     invocation.terminal.closing_table(summary);
-    let failures: Vec<Failure> = records.iter().filter_map(failure_of).collect();
+    let failures: Vec<Failure> = records.iter().filter_map(|record| invocation.failure_of(record)).collect();
     if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
 }
 

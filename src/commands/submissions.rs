@@ -10,7 +10,7 @@ use podwright_launch::{
     cancel_submission, outlast_outage,
 };
 use podwright_spec::Backend as BackendKind;
-use podwright_stages::{Explain, failure_of};
+use podwright_stages::Explain;
 use serde_json::json;
 
 use super::status::as_they_stand;
@@ -75,6 +75,7 @@ pub(super) async fn runs_of(backend: &dyn Backend, record: &SubmissionRecord) ->
 
 /// Fills in the summary, and returns what went wrong.
 pub(super) async fn describe(
+    invocation: &Invocation,
     backend: &dyn Backend,
     record: &SubmissionRecord,
     summary: &mut Summary,
@@ -97,7 +98,8 @@ pub(super) async fn describe(
             (None, Some(plan)) => JobSummary::of_plan(plan),
             (None, None) => JobSummary::default(),
         };
-        let mut failure = runs.get(name).filter(|it| it.status.is_finished()).and_then(|record| failure_of(record));
+        let mut failure =
+            runs.get(name).filter(|it| it.status.is_finished()).and_then(|record| invocation.failure_of(record));
         match progress {
             Some(JobProgress { error: Some(error), .. }) => {
                 job.state = RunState::Failed;
@@ -154,7 +156,7 @@ pub(super) async fn status(
     record: &SubmissionRecord,
     summary: &mut Summary,
 ) -> Result<(), Fatal> {
-    describe(backend, record, summary).await?;
+    describe(invocation, backend, record, summary).await?;
     if !invocation.json {
         invocation.terminal.print(&submission_details(record, &summary.jobs));
     }
@@ -175,7 +177,7 @@ pub(super) async fn wait(
     note_in_summary(&record, summary);
     let ended = invocation.interrupt.run_until_cancelled(wait_for_end(invocation, backend, record)).await;
     let Some(record) = ended.transpose()? else { return Ok(()) };
-    let failures = describe(backend, &record, summary).await?;
+    let failures = describe(invocation, backend, &record, summary).await?;
     summary.is_worth_a_page = true;
     invocation.terminal.closing_table(summary);
     if failures.is_empty() { Ok(()) } else { Err(Fatal::Failures(failures)) }
@@ -247,7 +249,7 @@ pub(super) async fn cancel(
     } else {
         cancel_submission(backend, &record.submission, &observer).await.explained()?
     };
-    describe(&**backend, &record, summary).await?;
+    describe(invocation, &**backend, &record, summary).await?;
     let name = &record.submission.name;
     invocation.terminal.progress(&match record.status.state() {
         RunState::Cancelled => format!("submission {name} is cancelled"),

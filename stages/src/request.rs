@@ -60,6 +60,8 @@ pub struct Launching {
     pub stand_ins: BTreeMap<String, RunRecord>,
     pub replace: bool,
     pub detach: bool,
+    /// With a space before each. A command that a hint suggests needs them.
+    pub flags_to_find_runs: String,
 }
 
 #[derive(Default)]

@@ -13,12 +13,13 @@ fn a_rank_that_exits_7_is_named_and_every_log_stays() {
         json!({"replicas": 3}),
         &format!("echo up $PODWRIGHT_RANK; {UNTIL_GO}; echo boom; exit 7"),
     );
-    let mut running = cluster.spawn("run --json");
+    let mut running = cluster.spawn(&format!("run --json --namespace {}", cluster.namespace));
     running.wait_for("up 0").wait_for("up 1").wait_for("up 2");
     let pod = rank_pods(&cluster).remove(1);
     go(&cluster, &pod);
     let cause = format!("rank 1 (rank-1) on {} exited with code 7", pod["spec"]["nodeName"].as_str().unwrap());
-    let summary = running.finish().exits(1).says(&cause).says("  | boom").summary();
+    let flags_of_hint = format!("--rank 1 --backend kubernetes --namespace {}", cluster.namespace);
+    let summary = running.finish().exits(1).says(&cause).says("  | boom").says(&flags_of_hint).summary();
     assert_eq!(summary.ranks("job", "exitCode"), [143, 7, 143]);
     assert_all_ended(&cluster);
     let logs = cluster.run(&format!("logs {}", summary.run("job"))).ok().stdout;

@@ -99,7 +99,7 @@ impl Developer<'_> {
                 self.ended_run = Some(record);
                 return Some(Action::End(vec![Failure::new(message, "`podwright dev` launches it again")]));
             }
-            Ok(record) => failure_of(self.ended_run.insert(record)),
+            Ok(record) => failure_of(self.ended_run.insert(record), &self.options.launching.flags_to_find_runs),
             Err(failure) => Some(failure),
         };
         if self.attempts == 0 {

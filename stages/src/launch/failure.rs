@@ -1,14 +1,12 @@
 //! What the user is told of a run that has not succeeded.
 
 use podwright_engine::Failure;
-use podwright_launch::{Cause, Fault, FaultKind, Gang, RunRecord, RunState, capabilities};
+use podwright_launch::{Cause, Fault, FaultKind, Gang, RunRecord, RunState};
 use podwright_spec::Restarts;
 
-/// `None` for a run that has succeeded.
-pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
+/// `None` for a run that has succeeded. Each command in a hint ends with `flags_to_find_runs`.
+pub fn failure_of(RunRecord { run, status }: &RunRecord, flags_to_find_runs: &str) -> Option<Failure> {
     let name = &run.name;
-    let backend = run.gang().backend;
-    let backend_flag = if capabilities(backend).is_cluster { format!(" --backend {backend}") } else { String::new() };
     match (status.state(), status.causes.last()) {
         (RunState::Succeeded, _) => None,
         (RunState::Failed, Some(cause)) => {
@@ -20,17 +18,17 @@ pub fn failure_of(RunRecord { run, status }: &RunRecord) -> Option<Failure> {
             if let Some(rank) = cause.rank
                 && (cause.exit_code.is_some() || cause.fault.kind() == FaultKind::Stall)
             {
-                hints.push(format!("its whole log: podwright logs {name} --rank {rank}{backend_flag}"));
+                hints.push(format!("its whole log: podwright logs {name} --rank {rank}{flags_to_find_runs}"));
             }
             Some(Failure::new(message, hints.join("; ")))
         }
         (RunState::Pending | RunState::Running, _) => Some(Failure::new(
             format!("run {name} is still running"),
-            format!("`podwright wait {name}{backend_flag}` follows it, and `podwright cancel` ends it"),
+            format!("`podwright wait {name}{flags_to_find_runs}` follows it, and `podwright cancel` ends it"),
         )),
         (RunState::Failed, None) => Some(Failure::new(
             format!("run {name} failed"),
-            format!("`podwright logs {name}{backend_flag}` shows its output"),
+            format!("`podwright logs {name}{flags_to_find_runs}` shows its output"),
         )),
         (RunState::Cancelled, _) => Some(Failure::new(format!("run {name} was cancelled"), "")),
     }

@@ -201,7 +201,7 @@ impl Stage for Launch {
         };
         let failure = match outcome.detached {
             Some(detached) => detached.explained().err(),
-            None => failure_of(&outcome.record),
+            None => failure_of(&outcome.record, &self.launching.flags_to_find_runs),
         };
         if let Some(failure) = failure {
             self.failed_runs.lock().insert(request.plan.job.clone(), outcome.record);

@@ -56,6 +56,8 @@ async fn make_pass<R: Observer + Progress + 'static>(
         stand_ins,
         replace: work.replace,
         detach: false,
+        // A supervisor stores no hints.
+        flags_to_find_runs: String::new(),
     };
     let cancel = ledger.cancelled.clone();
     let observer = Arc::clone(reporter) as _;

@@ -8,7 +8,7 @@ use std::process::Command;
 use podwright_registry_mock::{Fault, Registry};
 use serde_json::json;
 
-use crate::harness::{Output, PROGRAM, Project, Running};
+use crate::harness::{Output, PROGRAM, Project, Running, shell};
 use crate::images::{Image, platforms, two_platform_base};
 use crate::stand_in_program::stand_in_program;
 use crate::workspace::{pushing_to, workflow};
@@ -57,7 +57,7 @@ pub(crate) fn supervisor_image(registry: &Registry, podwright: &mut Command) -> 
 struct Installed {
     project: Project,
     registry: Registry,
-    /// Holds `installed/` and `named/`. It is on the executable's file system, so that no copy is needed.
+    /// Holds `installed/` and `named/`.
     folder: tempfile::TempDir,
 }
 
@@ -65,11 +65,13 @@ impl Installed {
     fn for_rank_on(architecture: &str) -> Self {
         let registry = Registry::start();
         let project = project_on(&registry, architecture);
-        let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let folder = tempfile::tempdir().unwrap();
         let installed = Self { project, registry, folder };
         fs::create_dir(installed.path("installed")).unwrap();
         fs::create_dir(installed.path("named")).unwrap();
-        fs::hard_link(PROGRAM, installed.path("installed/podwright")).unwrap();
+        // Another test's hard link would change the file's ctime while Podwright reads it. And a file that this process
+        // writes cannot be started while another test's child has it open.
+        shell(Command::new("cp").arg(PROGRAM).arg(installed.path("installed/podwright")));
         symlink(installed.path("installed/podwright"), installed.project.outside("podwright")).unwrap();
         installed
     }

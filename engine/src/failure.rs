@@ -10,12 +10,15 @@ pub struct Failure {
     pub hint: Option<String>,
     /// The request was wrong, as opposed to the work going wrong.
     pub is_misuse: bool,
+    /// An edit may have come between listing a file and reading it, so another try may succeed.
+    pub may_be_from_edit: bool,
 }
 
 impl Failure {
     /// An empty hint is no hint.
     pub fn new(message: impl Into<String>, hint: impl Into<String>) -> Self {
-        Self { message: message.into(), hint: Some(hint.into()).filter(|hint| !hint.is_empty()), is_misuse: false }
+        let hint = Some(hint.into()).filter(|hint| !hint.is_empty());
+        Self { message: message.into(), hint, is_misuse: false, may_be_from_edit: false }
     }
 
     pub fn misuse(message: impl Into<String>, hint: impl Into<String>) -> Self {
@@ -28,7 +31,8 @@ impl Failure {
 
     /// A file of a snapshot cannot be read.
     pub(crate) fn unreadable(path: &Path, error: io::Error) -> Self {
-        Self::io("read", path, error, "make it readable, or leave it out with `exclude`")
+        let may_be_from_edit = error.kind() != io::ErrorKind::PermissionDenied;
+        Self { may_be_from_edit, ..Self::io("read", path, error, "make it readable, or leave it out with `exclude`") }
     }
 
     fn io(action: &str, path: &Path, error: io::Error, hint: &str) -> Self {

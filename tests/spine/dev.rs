@@ -146,6 +146,26 @@ fn an_edit_runs_only_its_own_builder_and_a_failed_build_leaves_the_gang_running(
 }
 
 #[test]
+fn a_fix_that_is_saved_while_the_build_is_still_failing_is_built() {
+    let project = saying("one");
+    let (has_read, is_saved) = (project.outside("has-read"), project.outside("is-saved"));
+    let script = format!(
+        "cp state built; touch {}; until [ -e {} ]; do sleep 0.05; done; grep mended built",
+        has_read.display(),
+        is_saved.display()
+    );
+    change_workflow(project.write("tool/state", "broken"), |workflow| {
+        let builder = json!({"command": ["sh", "-c", script], "outputs": ["built"]});
+        workflow["workspaces"]["tool"] = json!({"path": "tool", "script": builder});
+        workflow["jobs"]["job"]["roles"][0]["workspaces"] = json!(["code", "tool"]);
+    });
+    let mut dev = Dev::start(&project, "");
+    eventually("the build", || has_read.exists().then_some(()));
+    project.write("tool/state", "mended").write("../is-saved", "");
+    dev.wait_for("to try again").wait_for_both("says one").interrupt();
+}
+
+#[test]
 fn the_jobs_that_it_needs_run_once_and_cancel_ends_it() {
     let project = saying("one");
     change_workflow(&project, |workflow| {

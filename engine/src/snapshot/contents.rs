@@ -120,5 +120,6 @@ impl Read for CheckedReader<'_> {
 
 fn changed(path: &Path) -> Failure {
     let hint = "run again; if a program keeps writing it, leave it out with `exclude`";
-    Failure::new(format!("{} changed while it was being read", path.display()), hint)
+    let message = format!("{} changed while it was being read", path.display());
+    Failure { may_be_from_edit: true, ..Failure::new(message, hint) }
 }

@@ -26,6 +26,9 @@ use crate::lower::{execute, failures_of};
 use crate::request::{Launching, Request};
 use crate::session::Session;
 
+/// Of passes in a row that meet an edit. After that the failure is shown, since a program may never stop writing.
+const MOST_TRIES: usize = 3;
+
 pub trait DevHost {
     /// Reads the workflow file again. `None` once it has shown what is wrong with it.
     fn reload(&self) -> Option<Request>;
@@ -158,6 +161,16 @@ impl Developer<'_> {
     }
 
     async fn pass(&mut self, purpose: Purpose) -> Result<WarmBuild, Vec<Failure>> {
+        let mut result = self.try_pass(purpose).await;
+        for _ in 1..MOST_TRIES {
+            if result.as_ref().is_err_and(|failures| failures.iter().any(|failure| failure.may_be_from_edit)) {
+                result = self.try_pass(purpose).await;
+            }
+        }
+        result
+    }
+
+    async fn try_pass(&mut self, purpose: Purpose) -> Result<WarmBuild, Vec<Failure>> {
         let began = SystemTime::now();
         let (result, inputs) = self.passes.build(&self.request, &self.job()?, purpose).await;
         self.edits.after_pass(&inputs, began, result.is_ok());

@@ -69,19 +69,46 @@ fn has_stayed_since(path: &Path, time: SystemTime) -> bool {
     Stat::of_path(path).is_none_or(|stat| stat.if_settled_at(time).is_some())
 }
 
+fn add_tree(scanned: &mut HashMap<PathBuf, Known>, tree: &Tree, began: SystemTime, is_built_from: bool) {
+    let root = Known { state: State::Present(ItemKind::Folder), stat: None, is_built_from };
+    scanned.insert(tree.root().to_owned(), root);
+    for entry in tree.entries() {
+        let path = tree.root().join(&entry.path);
+        let mut state = State::Present(item_kind(entry));
+        // Two scans of one pass may have met two versions of a file.
+        if scanned.get(&path).is_some_and(|other| other.state != state) && !has_stayed_since(&path, began) {
+            state = State::Doubtful;
+        }
+        let stat = entry.stat().if_settled_at(began).filter(|_| state != State::Doubtful);
+        scanned.insert(path, Known { state, stat, is_built_from });
+    }
+}
+
 impl Sources {
     /// Takes the inputs of a pass that began at `began`. One that failed may not have reached them all, so it only adds.
     pub(super) fn learn(&mut self, inputs: &Inputs, began: SystemTime, has_succeeded: bool) {
+        let mut scanned = HashMap::new();
+        for tree in &inputs.shipped {
+            add_tree(&mut scanned, tree, began, false);
+        }
+        for tree in &inputs.built_from {
+            add_tree(&mut scanned, tree, began, true);
+        }
         let mut before = HashMap::new();
         if has_succeeded {
             before = std::mem::take(&mut self.known);
             self.folders.clear();
         }
-        for tree in &inputs.shipped {
-            self.add_tree(tree, began, false);
-        }
-        for tree in &inputs.built_from {
-            self.add_tree(tree, began, true);
+        for (path, mut known) in scanned {
+            if known.state == State::Present(ItemKind::Folder) {
+                self.folders.insert(path.clone());
+            }
+            // A pass that has failed scans once more, and may then meet the very edit that mends the failure.
+            let is_news = || self.known.get(&path).is_none_or(|old| old.state != known.state);
+            if !has_succeeded && is_news() && !has_stayed_since(&path, began) {
+                (known.state, known.stat) = (State::Doubtful, None);
+            }
+            self.known.insert(path, known);
         }
         for path in &inputs.files {
             let known = self.known.entry(path.clone()).or_insert_with(|| {
@@ -98,26 +125,6 @@ impl Sources {
         self.left_out.extend(self.undecided.drain(..));
         let is_watched = |path: &Path| path.parent().is_some_and(|folder| self.folders.contains(folder));
         self.left_out.retain(|path| is_watched(path) && !self.known.contains_key(path));
-    }
-
-    fn add_tree(&mut self, tree: &Tree, began: SystemTime, is_built_from: bool) {
-        let root = Known { state: State::Present(ItemKind::Folder), stat: None, is_built_from };
-        self.known.insert(tree.root().to_owned(), root);
-        self.folders.insert(tree.root().to_owned());
-        for entry in tree.entries() {
-            let path = tree.root().join(&entry.path);
-            if entry.kind == EntryKind::Folder {
-                self.folders.insert(path.clone());
-            }
-            let mut state = State::Present(item_kind(entry));
-            // Two scans of one pass may have met two versions of a file.
-            if is_built_from && self.known.get(&path).is_some_and(|other| other.state != state && other.stat.is_none())
-            {
-                state = State::Doubtful;
-            }
-            let stat = entry.stat().if_settled_at(began).filter(|_| state != State::Doubtful);
-            self.known.insert(path, Known { state, stat, is_built_from });
-        }
     }
 
     pub(super) fn matters(&self, path: &Path, touch: Touch) -> bool {
@@ -245,8 +252,24 @@ mod tests {
             self.sources.learn(&inputs, SystemTime::now(), true);
         }
 
-        fn hear(&mut self, name: &str) {
-            self.sources.examine(&Touches::from([(self.path(name), Touch::Replaced)]));
+        fn scan(&self) -> Arc<Tree> {
+            let store = Store::open(&self.folder.path().join("cache")).unwrap();
+            Arc::new(Tree::scan(&store, &Selection::only(&self.folder.path().join("code"), ["a"])).unwrap())
+        }
+
+        fn fail_a_pass(&mut self) {
+            let inputs = Inputs { shipped: vec![self.scan()], ..Inputs::default() };
+            self.sources.learn(&inputs, SystemTime::now(), false);
+        }
+
+        /// Returns whether a pass follows.
+        fn hear(&mut self, name: &str) -> bool {
+            matches!(self.sources.examine(&Touches::from([(self.path(name), Touch::Replaced)])), Change::NeedsPass)
+        }
+
+        fn looks_and_needs_pass(&mut self) -> bool {
+            let touches = self.sources.look_for_changes(None);
+            matches!(self.sources.examine(&touches), Change::NeedsPass)
         }
 
         fn create(&mut self, name: &str) {
@@ -282,5 +305,30 @@ mod tests {
         fs::remove_file(scene.path("a/file")).unwrap();
         scene.pass("a", &[]);
         assert!(scene.finds_unheard("a/file"));
+    }
+
+    #[test]
+    fn an_edit_during_a_failed_pass_calls_for_one_more() {
+        let mut scene = Scene::new();
+        scene.create("a/old");
+        scene.pass("a", &[]);
+        for name in ["a/old", "a/new"] {
+            fs::write(scene.path(name), "mended").unwrap();
+            scene.fail_a_pass();
+            assert!(scene.looks_and_needs_pass(), "{name}");
+            scene.fail_a_pass();
+            assert!(!scene.looks_and_needs_pass(), "{name}");
+        }
+    }
+
+    #[test]
+    fn an_edit_between_two_scans_of_a_pass_calls_for_another() {
+        let mut scene = Scene::new();
+        scene.create("a/file");
+        let first = scene.scan();
+        fs::write(scene.path("a/file"), "edited").unwrap();
+        let inputs = Inputs { shipped: vec![first, scene.scan()], ..Inputs::default() };
+        scene.sources.learn(&inputs, SystemTime::now(), true);
+        assert!(scene.hear("a/file"));
     }
 }

@@ -226,7 +226,11 @@ fn slow_torchrun_on_two_images_takes_ten_edits_in_the_same_pods() {
     let images = rank_pods(&cluster).into_iter().map(|pod| pod["spec"]["containers"][0]["image"].clone());
     let images: Vec<Value> = images.collect();
     assert_ne!(images[0], images[1]);
-    dev.never_said("failed").interrupt();
+    // The bare word is no sign: torchrun prints it when its peers are stopped.
+    for attempt in 1..=11 {
+        dev.never_said(&format!("attempt {attempt} failed"));
+    }
+    dev.never_said("attempt 12").interrupt();
 }
 
 fn sums_again_after_an_edit(example: &str, job: &str, file: &str, sum: &str) {

@@ -7,7 +7,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use podwright_engine::{Entry, EntryKind, IGNORE_FILES, Stat, Tree};
+use podwright_engine::{Entry, IGNORE_FILES, Stat, Tree};
 use podwright_launch::{ItemKind, is_editor_file};
 
 use super::shipped::item_kind;

@@ -228,6 +228,10 @@ impl Invocation {
         }
     }
 
+    pub(crate) fn has_backend_flag(&self) -> bool {
+        self.flags.backend.is_some()
+    }
+
     pub(crate) fn backend_kind(&self, workflow: &Workflow) -> Result<Backend, Failure> {
         Ok(self.named_backend(&RunLocation::of(workflow))?.unwrap_or(Backend::DEFAULT))
     }

@@ -1,7 +1,7 @@
 //! What a RUN on the command line stands for: the run or submission with that name, or else the latest run of the job
 //! with that name. For a swept job, that is the latest run of each cell.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use podwright_engine::Failure;
@@ -9,6 +9,7 @@ use podwright_launch::{Backend, RunFilter, RunRecord, SubmissionPhase, Submissio
 use podwright_spec::{Backend as BackendKind, declared_name, names_job};
 use podwright_stages::Explain;
 
+use super::latest::Latest;
 use crate::invocation::Invocation;
 use crate::terminal::counted;
 
@@ -74,15 +75,33 @@ async fn resolve(
         return Ok(Target::Submission(record));
     }
     let mut records = runs_of_job(invocation, backend, kind, name).await?;
-    records.sort_by_key(|record| record.run.created);
+    let workflow = records.first().map(|record| record.run.plan.workflow.clone()).unwrap_or_default();
+    let order = Latest::read(invocation, backend, &workflow).await?;
+    // The newest run stays the latest while it is live, so that `cancel JOB` and `exec JOB` find it.
+    let mut newest: HashMap<String, u64> = HashMap::new();
+    for RunRecord { run, .. } in &records {
+        let created = newest.entry(run.plan.job.clone()).or_default();
+        *created = run.created.max(*created);
+    }
+    records.sort_by_key(|record| {
+        let is_live = !record.status.is_finished() && newest[&record.run.plan.job] == record.run.created;
+        (is_live, order.time_of(record))
+    });
     // A job may have gained or lost its matrix. Its latest run says which it is now.
     let is_swept = records.last().is_some_and(|latest| latest.run.plan.cell.is_some());
     records.retain(|record| record.run.plan.cell.is_some() == is_swept);
     let by_cell: BTreeMap<String, RunRecord> = records.into_iter().map(|it| (it.run.plan.job.clone(), it)).collect();
     let mut latest: Vec<RunRecord> = by_cell.into_values().collect();
     latest.sort_by_key(|record| record.run.created);
+    if !invocation.has_backend_flag()
+        && let Some(other) = latest.iter().find_map(|record| order.later_backend(record))
+    {
+        let message = format!("this looks at {kind}, but {name} last ran on {other}; for that, add --backend {other}");
+        invocation.terminal.warning(&message);
+    }
     if let [only] = &latest[..] {
-        invocation.terminal.progress(&format!("{name} is run {}", only.run.name));
+        let origin = if only.run.gang().dev.is_some() { ", which `dev` launched" } else { "" };
+        invocation.terminal.progress(&format!("{name} is run {}{origin}", only.run.name));
         return Ok(Target::Run(only.clone()));
     }
     Ok(Target::Cells(latest))
@@ -180,11 +199,11 @@ fn is_name(text: &str) -> bool {
 /// `more` continues the message.
 fn no_such_run(kind: BackendKind, name: &str, more: &str) -> Failure {
     let (place, hint) = if capabilities(kind).has_batch_jobs {
-        ("on this cluster", "`podwright status` lists runs; check `slurm.host` and `slurm.root`")
+        ("on this cluster", "`podwright status` lists runs; check --backend, `slurm.host` and `slurm.root`")
     } else if capabilities(kind).is_cluster {
-        ("in this namespace", "`podwright status` lists runs; check --namespace and --context")
+        ("in this namespace", "`podwright status` lists runs; check --backend, --namespace and --context")
     } else {
-        ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes")
+        ("on this machine", "`podwright status` lists runs; for one in a cluster, add --backend kubernetes or slurm")
     };
     Failure::misuse(format!("there is no run {name:?} {place}{more}"), hint)
 }

@@ -7,6 +7,7 @@ mod find;
 mod forward;
 mod gc;
 mod init;
+mod latest;
 mod left_out_cells;
 mod logs;
 mod pipeline;

@@ -10,7 +10,7 @@ use podwright_spec::{Backend as BackendKind, declared_name};
 use podwright_stages::{Goal, Outcome, Request, Session, execute};
 
 use super::request::{build_request, launch_request};
-use super::{show, submissions};
+use super::{latest, show, submissions};
 use crate::arguments::{BuildFlags, GraphFormat, RunFlags};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
@@ -88,6 +88,7 @@ async fn perform_and_report(
         invocation.terminal.expect_cells(&request.jobs);
     }
     let outcome = perform(request, summary).await?;
+    latest::note(invocation, &Vec::from_iter(outcome.jobs.iter().filter_map(|job| job.record.as_ref())));
     invocation.terminal.closing_table(summary);
     failures(&outcome.stages).map(|()| outcome)
 }

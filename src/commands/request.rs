@@ -70,7 +70,7 @@ pub(super) async fn launch_request(
     let backend = invocation.backend(kind, &RunLocation::of(workflow)).await?;
     let mut stand_ins = BTreeMap::new();
     if !flags.from.is_empty() {
-        let selection = stand_ins::select(workflow, &names, &flags.from, &*backend, &invocation.terminal).await?;
+        let selection = stand_ins::select(workflow, &names, &flags.from, &*backend, invocation).await?;
         workflow.check_for(capabilities(kind).with(workflow).needs(), &selection.jobs)?;
         request.jobs = selection.jobs;
         stand_ins = selection.stand_ins;

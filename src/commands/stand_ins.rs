@@ -8,8 +8,10 @@ use podwright_launch::{Backend, RunFilter, RunRecord, RunState, capabilities};
 use podwright_spec::{Job, Workflow, declared_name};
 use podwright_stages::Explain;
 
+use super::latest::Latest;
 use crate::fatal::Fatal;
-use crate::terminal::{Terminal, counted};
+use crate::invocation::Invocation;
+use crate::terminal::counted;
 
 /// The jobs that are left to launch, and the runs that stand in for the others.
 pub(super) struct Selection {
@@ -42,8 +44,10 @@ pub(super) async fn select(
     names: &[String],
     from: &[String],
     backend: &dyn Backend,
-    terminal: &Terminal,
+    invocation: &Invocation,
 ) -> Result<Selection, Fatal> {
+    let terminal = &invocation.terminal;
+    let order = Latest::read(invocation, backend, &workflow.name).await?;
     // The run that was named for a job or cell; `None` for its latest success.
     let mut choices: HashMap<&str, Option<&str>> = HashMap::new();
     let mut replaced_by_flag = Vec::new();
@@ -79,7 +83,7 @@ pub(super) async fn select(
         for job in &replaced {
             let record = match choices[job.name.as_str()] {
                 Some(run) => named_run(workflow, job.declared_name(), run, runs)?,
-                None => latest_success(job, runs)?,
+                None => latest_success(job, runs, &order)?,
             };
             check_usable(workflow, job, record, runs, backend)?;
             let state = record.status.state();
@@ -160,9 +164,9 @@ fn cell_for_run<'a>(candidates: &[&'a Job], record: &RunRecord) -> Result<&'a Jo
     })
 }
 
-fn latest_success<'a>(job: &Job, runs: &'a [RunRecord]) -> Result<&'a RunRecord, Failure> {
+fn latest_success<'a>(job: &Job, runs: &'a [RunRecord], order: &Latest) -> Result<&'a RunRecord, Failure> {
     let successes = runs.iter().filter(|it| it.run.plan.job == job.name && it.status.state() == RunState::Succeeded);
-    successes.max_by_key(|record| record.run.created).ok_or_else(|| {
+    successes.max_by_key(|record| order.time_of(record)).ok_or_else(|| {
         let or_narrow = if job.cell.is_some() { ", or leave its values out with --matrix" } else { "" };
         let message = format!("--from: {} has no run that succeeded on this backend", job.name);
         Failure::misuse(message, format!("run it first{or_narrow}"))

@@ -4,8 +4,10 @@ use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use serde_json::json;
+
 use crate::harness::reach::{self, ask, connect, exec, forward, launch};
-use crate::harness::{Project, eventually};
+use crate::harness::{Project, dev, eventually};
 use crate::is_alive;
 
 #[test]
@@ -109,6 +111,24 @@ fn download_says_where_a_job_that_left_nothing_should_write() {
     let project = Project::new("{version: 1, name: w, jobs: {job: {roles: [{name: r, image: scratch, command: ls}]}}}");
     project.run("run").ok();
     project.run("download job").ok().says("is empty; it holds what the ranks write to $PODWRIGHT_OUTPUT");
+}
+
+#[test]
+fn a_jobs_name_stands_for_the_run_that_was_last_reused() {
+    let project = dev::project("scratch", json!({"replicas": 1}), "cp word $PODWRIGHT_OUTPUT");
+    let downloaded = || {
+        project.run("download job word --to ../copy").ok();
+        project.read("../copy/word")
+    };
+    for word in ["one", "two", "one", "two", "one"] {
+        project.write("code/word", word).run("run").ok();
+        assert_eq!(downloaded(), word);
+    }
+    for word in ["two", "one"] {
+        let submission = project.write("code/word", word).run("submit").ok().stdout;
+        project.run(&format!("wait {}", submission.trim())).ok();
+        assert_eq!(downloaded(), word);
+    }
 }
 
 #[test]

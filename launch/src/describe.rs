@@ -2,7 +2,7 @@
 
 use podwright_spec::Variable;
 
-use crate::framework::upstream;
+use crate::framework::{STORAGE_MOUNT, upstream};
 use crate::record::Run;
 
 impl Run {
@@ -10,6 +10,8 @@ impl Run {
     /// whose value changes with each attempt is left as it was written.
     pub fn command(&self, rank: usize, output: Option<&str>) -> Option<Vec<String>> {
         let gang = self.gang();
+        let in_image = format!("{STORAGE_MOUNT}/{}", self.output);
+        let output = output.map(|folder| if gang.shape(rank).payload.image().is_some() { &in_image } else { folder });
         let storage = output.and_then(|folder| folder.strip_suffix(&self.output)).unwrap_or_default();
         let value = |variable: &Variable| match variable {
             Variable::Rank => rank.to_string(),

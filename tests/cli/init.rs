@@ -62,6 +62,7 @@ fn a_requirements_file_chooses_the_framework_and_its_base() {
     );
     for (requirement, lines) in [
         ("tensorflow==2.18.0", ["    framework: tensorflow", "tensorflow/tensorflow:2.18.0-gpu", "[tensorflow]"]),
+        ("torch==2.1.0", ["python:3.10-slim", "python: {}", "torch is installed too"]),
         ("jax[cuda12]", ["    framework: jax", "python:3.10-slim", "python: {}"]),
         ("mpi4py", ["    framework: mpi", "apt: [openssh-server", "[mpirun, python3, main.py]"]),
         ("numpy", ["# framework:", "python:3.10-slim", "[python3, main.py]"]),

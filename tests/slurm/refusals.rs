@@ -21,7 +21,7 @@ fn a_job_that_slurm_would_never_start_is_refused() {
         (json!({}), pinned, "needs 4 nodes, and the cluster has 3"),
     ] {
         let site = script_job(job, role, "true").without_images();
-        assert_ne!(site.run("run").says(expected).code, 0);
+        assert_ne!(site.run("run").says(expected).never_says("`image` and `command`").code, 0);
         site.assert_no_job_is_left();
     }
 }

@@ -202,3 +202,14 @@ fn resume_takes_over_the_output_folder_and_volumes_are_mounted() {
     site.run("run --resume job --rerun").ok().says("] 2");
     assert!(data.starts_with(home()) && !data.join("new").exists());
 }
+
+#[test]
+#[ignore = "needs the test Slurm"]
+fn status_shows_the_command_as_the_rank_got_it_and_another_backend_is_pointed_out() {
+    let mut site = script_job(json!({}), json!({"command": ["echo", "${{ output }}"]}), "unused");
+    site.project.set("PODWRIGHT_BACKEND", "local").run("run").ok();
+    let output = site.run("run --json --backend slurm").ok();
+    assert_eq!(output.summary().0["jobs"]["job"]["command"], json!(["echo", output.log("job/rank-0")[0]]));
+    site.run("logs job").ok().says("job last ran on slurm; for that, add --backend slurm");
+    site.run("logs job --backend local").ok().never_says("last ran");
+}

@@ -108,6 +108,7 @@ impl Patch {
             annotations: merge(reader, fields.get("annotations"), unreserved_key, text(any_text)),
             node_selector: merge(reader, fields.get("nodeSelector"), values::label_key, text(values::label_value)),
             resources: merge(reader, fields.get("resources"), resource_name, |reader, name, node| {
+                warn_of_memory_in_bytes(reader, name, node);
                 reader.value(Some(node), |text| quantity(name, text))
             }),
             tolerations: reader.items(fields.get("tolerations")).iter().map(|node| toleration(reader, node)).collect(),
@@ -179,6 +180,17 @@ fn warn_of_keys_among_variables(reader: &mut Reader, env: Option<&Node>) {
                 "write it beside `env`, with the same indentation",
             ));
         }
+    }
+}
+
+/// `sbatch` reads a bare number as megabytes, and no program runs in less than one.
+fn warn_of_memory_in_bytes(reader: &mut Reader, resource: &str, node: &Node) {
+    if resource == "memory"
+        && let Some(bytes @ 1..1_000_000) = node.text().and_then(|text| text.parse::<u32>().ok())
+        && reader.warnings.len() < limits::PROBLEMS
+    {
+        let message = format!("with no unit, this is {bytes} bytes of memory");
+        reader.warnings.push(Problem::at(node.span, message, format!("write {bytes}Mi or {bytes}Gi")));
     }
 }
 

@@ -117,3 +117,12 @@ fn a_key_at_the_wrong_level_is_sent_to_its_place() {
     refused(with_job("passEnv: [A]\nroles: [{name: x, image: i}]"), "it belongs in a role, or in the job's `defaults`");
     assert!(read(in_role("env: {A: 1, passEnv: TOKEN}")).warnings[0].message.contains("`passEnv` is inside `env`"));
 }
+
+#[test]
+fn memory_whose_unit_was_forgotten_gets_a_warning() {
+    let warnings = |memory: &str| {
+        read(with_job(&format!("roles: [{{name: x, image: i, resources: {{memory: {memory}}}}}]"))).warnings
+    };
+    assert!(warnings("512")[0].message.contains("512 bytes"));
+    assert!(warnings("512Mi").is_empty() && warnings("536870912").is_empty());
+}

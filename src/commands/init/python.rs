@@ -241,6 +241,11 @@ impl Project {
         let mut draft = Draft::new(root, &self.folder, &command);
         draft.framework = framework.map(Framework::name);
         draft.settings.extend(self.builder_setting(&base.provided));
+        if framework == Some(Framework::Torch) && base.provided.is_empty() && dependencies.has("torch") {
+            let note = "# No PyTorch image that init knows has your version, so torch is installed too, which takes gigabytes.";
+            let remedy = "# To avoid that, name an image that has it, and add `provided: [torch]` to `python`.";
+            draft.settings.extend([note.to_owned(), remedy.to_owned()]);
+        }
         draft.image = base.image;
 
         let mut environments = children(&self.folder);

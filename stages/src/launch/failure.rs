@@ -1,7 +1,7 @@
 //! What the user is told of a run that has not succeeded.
 
 use podwright_engine::Failure;
-use podwright_launch::{Cause, Fault, FaultKind, Gang, RunRecord, RunState};
+use podwright_launch::{Cause, Fault, FaultKind, Gang, RunRecord, RunState, capabilities};
 use podwright_spec::Restarts;
 
 /// `None` for a run that has succeeded. Each command in a hint ends with `flags_to_find_runs`.
@@ -52,7 +52,8 @@ fn remedy(gang: &Gang, cause: &Cause) -> Option<String> {
     if cause.fault == Fault::InvalidValues {
         return Some("write `name=value` lines there, and keep anything larger in $PODWRIGHT_OUTPUT".to_owned());
     }
-    if gang.dev.is_some() {
+    // Slurm's reason has its own remedy, which is seldom the image or the command.
+    if gang.dev.is_some() || (cause.fault == Fault::CannotStart && capabilities(gang.backend).has_batch_jobs) {
         return None;
     }
     if gang.is_fatal(cause.fault, cause.exit_code) {

@@ -107,7 +107,7 @@ pub(super) fn provided_warnings(
             (Some(Some(present)), Some(Some(version))) if is_same_release(present, version) => {}
             (Some(Some(present)), Some(_)) => warnings.push(format!(
                 "workspace {workspace:?} asks for {wanted}, but gets {name} {present} from {place}; \
-                 ask for that version, or remove {name} from `provided`"
+                 ask for that version in your requirements or lock, or remove {name} from `provided`"
             )),
             _ => {}
         }

@@ -68,8 +68,9 @@ impl RemoteRun {
             }
             (Outlook::OverLimit, reason) => {
                 let reason = reason.as_deref().unwrap_or_default();
-                let detail =
-                    format!("Slurm would never start job {id} ({reason}); check `slurm.options` and `resources`");
+                let detail = format!(
+                    "Slurm would never start job {id} ({reason}); check `slurm.options`, `timeout` and `resources`"
+                );
                 (RankState::Pending(Blocker::OverLimit), detail)
             }
             (Outlook::Starting | Outlook::Supervised, _) => (RankState::Pending(Blocker::Starting), String::new()),

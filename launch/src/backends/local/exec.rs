@@ -12,6 +12,7 @@ use crate::backends::machine::{KEEPER_TASK, Task};
 
 /// The variables of a launch are never written down, but its keepers have them.
 struct KeeperProcess {
+    #[cfg_attr(not(target_os = "linux"), allow(dead_code))]
     pid: u32,
     variables: Vec<(OsString, OsString)>,
 }

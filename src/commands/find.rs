@@ -74,9 +74,9 @@ async fn resolve(
     if let Some(record) = backend.submissions().load(name).await.explained()? {
         return Ok(Target::Submission(record));
     }
-    let mut records = runs_of_job(invocation, backend, kind, name).await?;
+    let RunsOfJob { mut records, submissions } = runs_of_job(invocation, backend, kind, name).await?;
     let workflow = records.first().map(|record| record.run.plan.workflow.clone()).unwrap_or_default();
-    let order = Latest::read(invocation, backend, &workflow).await?;
+    let order = Latest::read(invocation, &workflow, &submissions);
     // The newest run stays the latest while it is live, so that `cancel JOB` and `exec JOB` find it.
     let mut newest: HashMap<String, u64> = HashMap::new();
     for RunRecord { run, .. } in &records {
@@ -107,13 +107,20 @@ async fn resolve(
     Ok(Target::Cells(latest))
 }
 
-/// At least one, and all of one workflow. `name` is a job's or a cell's, with or without `WORKFLOW/` before it.
+struct RunsOfJob {
+    /// At least one, and all of one workflow.
+    records: Vec<RunRecord>,
+    /// Those that may have taken these runs.
+    submissions: Vec<SubmissionRecord>,
+}
+
+/// `name` is a job's or a cell's, with or without `WORKFLOW/` before it.
 async fn runs_of_job(
     invocation: &Invocation,
     backend: &dyn Backend,
     kind: BackendKind,
     name: &str,
-) -> Result<Vec<RunRecord>, Failure> {
+) -> Result<RunsOfJob, Failure> {
     let (workflow, typed) = match name.split_once('/').filter(|(workflow, _)| is_name(workflow)) {
         Some((workflow, typed)) => (Some(workflow.to_owned()), typed),
         None if !is_name(declared_name(name)) => (None, name),
@@ -128,7 +135,8 @@ async fn runs_of_job(
         return Err(no_such_run(kind, name, ""));
     }
     let mut records = backend.list(RunFilter { workflow: workflow.as_deref(), job: Some(job) }).await.explained()?;
-    let to_come = runs_to_come(backend, workflow.as_deref(), typed).await?;
+    let submissions = backend.submissions().list(workflow.as_deref()).await.explained()?;
+    let to_come = runs_to_come(&submissions, typed);
     if let Some(RunsToCome { submission, .. }) = to_come.first()
         && !records.iter().any(|record| names_job(typed, &record.run.plan.job))
     {
@@ -155,7 +163,7 @@ async fn runs_of_job(
         0 => {
             Err(Failure::misuse(format!("there is no run of {typed}"), format!("these have runs: {}", choices(&cells))))
         }
-        1 => Ok(records),
+        1 => Ok(RunsOfJob { records, submissions }),
         _ => Err(Failure::misuse(
             format!("several workflows have runs of a job {typed:?}"),
             format!("name one: {}", choices(&owners)),
@@ -169,16 +177,16 @@ struct RunsToCome {
 }
 
 /// A user who has just submitted a job may mean these, and would be given the runs of last week.
-async fn runs_to_come(backend: &dyn Backend, workflow: Option<&str>, typed: &str) -> Result<Vec<RunsToCome>, Failure> {
+fn runs_to_come(submissions: &[SubmissionRecord], typed: &str) -> Vec<RunsToCome> {
     let mut to_come = Vec::new();
-    for SubmissionRecord { submission, status } in backend.submissions().list(workflow).await.explained()? {
+    for SubmissionRecord { submission, status } in submissions {
         let count =
             submission.jobs.iter().filter(|job| names_job(typed, job) && !status.jobs.contains_key(*job)).count();
         if count > 0 && status.phase == SubmissionPhase::Running {
             to_come.push(RunsToCome { submission: submission.name.clone(), count });
         }
     }
-    Ok(to_come)
+    to_come
 }
 
 /// The first few, and how many more.

@@ -7,9 +7,8 @@ use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use podwright_engine::Failure;
-use podwright_launch::{Backend, RunRecord, now};
+use podwright_launch::{RunRecord, SubmissionRecord, now};
 use podwright_spec::Backend as BackendKind;
-use podwright_stages::Explain;
 use serde::{Deserialize, Serialize};
 
 use crate::invocation::Invocation;
@@ -68,7 +67,7 @@ pub(super) struct Latest {
 }
 
 impl Latest {
-    pub(super) async fn read(invocation: &Invocation, backend: &dyn Backend, workflow: &str) -> Result<Self, Failure> {
+    pub(super) fn read(invocation: &Invocation, workflow: &str, submissions: &[SubmissionRecord]) -> Self {
         let file = path_of_notes(invocation, workflow).ok().and_then(|path| File::open(path).ok());
         let notes = file.and_then(|mut file| read_notes(&mut file).ok()).unwrap_or_default();
         let mut times: HashMap<String, u64> = HashMap::new();
@@ -79,12 +78,12 @@ impl Latest {
         for note in notes.values().flat_map(BTreeMap::values) {
             add(&note.run, note.time);
         }
-        for record in backend.submissions().list(Some(workflow)).await.explained()? {
+        for record in submissions {
             for run in record.status.jobs.values().filter_map(|job| job.run.as_ref()) {
                 add(run, record.submission.created);
             }
         }
-        Ok(Self { notes, times })
+        Self { notes, times }
     }
 
     pub(super) fn time_of(&self, RunRecord { run, .. }: &RunRecord) -> u64 {

@@ -47,7 +47,8 @@ pub(super) async fn select(
     invocation: &Invocation,
 ) -> Result<Selection, Fatal> {
     let terminal = &invocation.terminal;
-    let order = Latest::read(invocation, backend, &workflow.name).await?;
+    let submissions = backend.submissions().list(Some(&workflow.name)).await.explained()?;
+    let order = Latest::read(invocation, &workflow.name, &submissions);
     // The run that was named for a job or cell; `None` for its latest success.
     let mut choices: HashMap<&str, Option<&str>> = HashMap::new();
     let mut replaced_by_flag = Vec::new();

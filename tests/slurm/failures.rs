@@ -57,6 +57,7 @@ fn a_stall_a_timeout_and_a_missing_program_are_named() {
         (json!({"stallTimeout": "2s"}), json!({}), "stallTimeout of 2s"),
         (json!({"timeout": "2s"}), json!({}), "ran past the timeout of 2s"),
         (json!({"restarts": 2}), json!({"command": ["nowhere"]}), "there is no program \"nowhere\" on its PATH"),
+        (json!({}), json!({"command": ["/etc/passwd"]}), "check the role's `command`"),
     ] {
         let site = script_job(job, role, "echo up; sleep 600").without_images();
         site.run("run").exits(1).says(expected);

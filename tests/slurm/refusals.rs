@@ -37,7 +37,7 @@ fn a_missing_apptainer_and_a_failing_setup_are_named() {
     assert_eq!(site.jobs("all"), [0; 0]);
 
     site.edit(|workflow| workflow["slurm"]["setup"] = json!(["[ $(hostname) = login ] || PATH=/usr/bin:/bin"]));
-    site.run("run").exits(1).says("there is no program \"apptainer\" on its PATH on node");
+    site.run("run").exits(1).says("there is no program \"apptainer\" on its PATH on node").never_says("`command`");
     site.edit(|workflow| workflow["slurm"]["setup"] = json!(["test $(hostname) = login"]));
     site.run("run").exits(1).says("this line of slurm.setup failed: test");
     site.assert_no_job_is_left();

@@ -52,7 +52,7 @@ fn remedy(gang: &Gang, cause: &Cause) -> Option<String> {
     if cause.fault == Fault::InvalidValues {
         return Some("write `name=value` lines there, and keep anything larger in $PODWRIGHT_OUTPUT".to_owned());
     }
-    // Slurm's reason has its own remedy, which is seldom the image or the command.
+    // On Slurm, each reason why a rank cannot start comes with its own remedy.
     if gang.dev.is_some() || (cause.fault == Fault::CannotStart && capabilities(gang.backend).has_batch_jobs) {
         return None;
     }

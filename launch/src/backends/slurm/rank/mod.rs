@@ -145,7 +145,7 @@ async fn run_rank(root: &Root) -> Result<Ending, Error> {
     let times = TimesWriter::create(&log_path).ok();
     let open_log = || File::options().create(true).append(true).open(&log_path).map_err(io_error("write", &log_path));
     command.stdin(Stdio::null()).stdout(open_log()?).stderr(open_log()?).process_group(0);
-    let first = Pid::from_child(&command.spawn().map_err(|error| cannot_run(&command, &error))?);
+    let first = Pid::from_child(&command.spawn().map_err(|error| cannot_run(&run, &command, &error))?);
     report(&Report::Started { pid: first.as_raw_nonzero().get().unsigned_abs(), folder: scratch.0.clone() });
 
     let log = open_log()?;
@@ -178,13 +178,16 @@ fn prepare(root: &Root, run: &Run, task: &RankTask, scratch: &Path) -> Result<Pr
     if uses_apptainer(run.gang()) { apptainer::prepare(setting) } else { plain::prepare(setting) }
 }
 
-fn cannot_run(command: &Command, error: &io::Error) -> Error {
+fn cannot_run(run: &Run, command: &Command, error: &io::Error) -> Error {
     let (program, node) = (command.get_program(), scheduler::host_name());
     let message = match error.kind() {
         io::ErrorKind::NotFound => format!("there is no program {program:?} on its PATH on {node}"),
         _ => format!("cannot run {program:?}: {error}"),
     };
-    Error::new(message, "`slurm.setup` can load the site's programs")
+    if uses_apptainer(run.gang()) {
+        return Error::new(message, "load Apptainer in `slurm.setup`");
+    }
+    Error::new(message, "check the role's `command`; `slurm.setup` can load the site's programs")
 }
 
 impl GpuShare {

@@ -221,6 +221,9 @@ pub(crate) fn place_of(name: &str) -> Option<&'static str> {
         // Other tools' files have these in many places.
         "name" | "version" => None,
         "apt" | "dockerfile" => Some("in a role's `image`"),
+        "partition" | "account" | "qos" | "reservation" | "constraint" | "gres" | "exclusive" => {
+            Some("in `slurm.options` or in a role's `slurm`, as any option of sbatch does")
+        }
         _ if is_in(JOB) => Some("in a job, beside `roles`"),
         _ if is_in(DEFAULTS) => Some("in a role, or in the job's `defaults`"),
         _ if is_in(WORKFLOW) => Some("at the top level, beside `jobs`"),

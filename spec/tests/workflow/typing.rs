@@ -113,6 +113,8 @@ fn a_key_at_the_wrong_level_is_sent_to_its_place() {
     let in_role = |keys: &str| with_job(&format!("roles: [{{name: x, image: i, {keys}}}]"));
     refused(in_role("stallTimeout: 5m"), "it belongs in a job, beside `roles`");
     refused(in_role("apt: [git]"), "it belongs in a role's `image`");
+    refused(in_role("qos: high"), "it belongs in `slurm.options` or in a role's `slurm`");
+    refused(in_role("replicas: 1") + "\nslurm: {partition: batch}", "it belongs in `slurm.options`");
     refused(in_role("restarts: {failures: 2}"), "go in the job's `restarts`");
     refused(with_job("passEnv: [A]\nroles: [{name: x, image: i}]"), "it belongs in a role, or in the job's `defaults`");
     assert!(read(in_role("env: {A: 1, passEnv: TOKEN}")).warnings[0].message.contains("`passEnv` is inside `env`"));

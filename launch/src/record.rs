@@ -206,7 +206,7 @@ impl Cause {
         let subject = match (self.rank.filter(|rank| *rank < gang.ranks.len()), &self.node) {
             (Some(rank), Some(node)) => format!("rank {rank} ({}) on {node}", gang.label(rank)),
             (Some(rank), None) => format!("rank {rank} ({})", gang.label(rank)),
-            (None, _) => "the gang".to_owned(),
+            (None, _) => "the run".to_owned(),
         };
         let limit = |seconds: Option<u64>| humantime::format_duration(Duration::from_secs(seconds.unwrap_or(0)));
         let event = match (self.fault, self.exit_code) {
@@ -225,7 +225,7 @@ impl Cause {
             (Fault::Deleted, _) => "was deleted".to_owned(),
             (Fault::NodeLost, _) => "lost its node".to_owned(),
             (Fault::CannotStart, _) => "cannot start".to_owned(),
-            (Fault::Refused, _) => "was refused".to_owned(),
+            (Fault::Refused, _) => "could not be launched".to_owned(),
             (Fault::StartTimeout, _) => {
                 format!("did not start within the startTimeout of {}", limit(gang.policy.start_timeout_seconds))
             }

@@ -1,10 +1,13 @@
 //! The commands and their flags.
 
+use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
+use clap::error::ContextKind::Suggested;
+use clap::error::{ContextValue, ErrorKind};
+use clap::{Arg, Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use podwright_launch::capabilities;
 use podwright_spec::{Backend, parse_duration, parse_quantity};
 
@@ -428,6 +431,16 @@ impl Common {
 }
 
 impl Arguments {
+    pub(crate) fn from_words(words: &[OsString]) -> Result<Self, clap::Error> {
+        Self::try_parse_from(words).map_err(|mut error| {
+            if error.kind() == ErrorKind::UnknownArgument && is_exec(words) && error.get(Suggested).is_none() {
+                let tip = "write `--` before the command, as in `podwright exec RUN -- ls -l`";
+                error.insert(Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+            }
+            error
+        })
+    }
+
     /// The flags that are given and that the command never uses. Variables are not checked, as they serve many commands.
     pub(crate) fn unused_flags(&self) -> Vec<CommonFlag> {
         use CommonFlag::{Backend, CacheDir, Context, File, Matrix, Namespace, Registry, Set};
@@ -451,6 +464,11 @@ impl Arguments {
         };
         CommonFlag::ALL.into_iter().filter(|flag| self.common.has(*flag) && !used.contains(flag)).collect()
     }
+}
+
+fn is_exec(words: &[OsString]) -> bool {
+    let matches = Arguments::command().ignore_errors(true).try_get_matches_from(words);
+    matches.is_ok_and(|matches| matches.subcommand_name() == Some("exec"))
 }
 
 fn or_submission(name: Arg) -> Arg {

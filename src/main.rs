@@ -12,7 +12,6 @@ use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use clap::Parser;
 use podwright_engine::Failure;
 use podwright_launch::{INTERNAL_COMMAND, RunState, SubmissionTask, run_internal};
 use podwright_stages::{Explain, run_submission_task};
@@ -44,7 +43,7 @@ fn main() {
     if words.get(1).is_some_and(|word| word == INTERNAL_COMMAND) {
         std::process::exit(run_internal_command(&words[2..]));
     }
-    let arguments = Arguments::try_parse_from(&words).unwrap_or_else(|error| {
+    let arguments = Arguments::from_words(&words).unwrap_or_else(|error| {
         if error.use_stderr() && words.iter().any(|word| word == "--json") {
             let summary = Summary { status: RunState::Failed, error: Some(error.to_string()), ..Summary::default() };
             Terminal::new(Verbosity::Quiet, true).print_summary(&summary);

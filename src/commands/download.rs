@@ -170,8 +170,12 @@ async fn copy(
         0 => String::new(),
         count => format!("; {count} more were up to date"),
     };
+    let replaced = match result.replaced_files {
+        0 => String::new(),
+        count => format!(", and replaced {} that differed", counted(count, "file")),
+    };
     terminal.progress(&format!(
-        "copied {} ({}) to {}{unchanged}",
+        "copied {} ({}) to {}{replaced}{unchanged}",
         counted(result.files - result.unchanged_files, "file"),
         ByteSize(result.received_bytes),
         to.components().chain(target.components()).collect::<PathBuf>().display(),

@@ -19,6 +19,8 @@ fn exec_runs_a_command_as_the_rank_would() {
     assert_eq!(exec(&project, "", "echo $OF_THE_LAUNCH").ok().stdout, "kept\n");
     assert_eq!(exec(&project, "--json", "echo text; exit 4").exits(4).says("text\n").summary().0["exitCode"], 4);
     project.run("exec job --all").exits(2).says("COMMAND");
+    project.run("-q exec job ls -l").exits(2).says("write `--` before the command");
+    project.run("logs exec ls").exits(2).never_says("write `--`");
     run.signal("INT").finish();
     project.run("exec job -- true").exits(1).says("is not running: its state is cancelled");
 }
@@ -91,7 +93,10 @@ fn download_copies_the_output_or_the_code_of_a_run_that_has_ended() {
     launch(&project).signal("INT").finish();
     let name = project.summary("download job").run("job");
     reach::assert_output_arrived(&project, &name);
-    project.run("download job").ok().says("copied 0 files").says("3 more were up to date");
+    project.run("download job").ok().says("copied 0 files").says("3 more were up to date").never_says("replaced");
+    project.write(format!("{name}/sum"), "mine");
+    project.run("download job").ok().says("copied 1 file").says("replaced 1 file that differed");
+    reach::assert_output_arrived(&project, &name);
 
     project.run("download job --list").ok().says("2.9 MiB").says("latest -> step 1").says("\"a\\u{1b}b\"");
     assert_eq!(project.summary("download job latest --list").0["entries"][1]["path"], "latest/weights");

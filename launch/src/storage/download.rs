@@ -39,6 +39,8 @@ pub struct Downloaded {
     /// Those that were up to date too.
     pub files: usize,
     pub unchanged_files: usize,
+    /// Those that took the place of a file with other contents.
+    pub replaced_files: usize,
     pub received_bytes: u64,
     /// What could not be copied, each with its reason.
     pub failures: Vec<String>,
@@ -64,7 +66,7 @@ struct Hashed {
 }
 
 enum Outcome {
-    Copied { has_grown: bool },
+    Copied { has_grown: bool, has_replaced: bool },
     Unchanged,
     Changed,
     Missing,
@@ -194,8 +196,11 @@ impl Download<'_> {
                 result.files += 1;
                 result.unchanged_files += 1;
             }
-            Outcome::Copied { has_grown } => {
+            Outcome::Copied { has_grown, has_replaced } => {
                 result.files += 1;
+                if has_replaced {
+                    result.replaced_files += 1;
+                }
                 if has_grown {
                     (self.warn)(format!("{path:?} is still being written, so the copy holds only its start"));
                 }
@@ -263,8 +268,9 @@ impl Download<'_> {
                     // Some file systems keep no modes or times.
                     _ = file.set_modified(wanted.entry.modified);
                     _ = set_mode(&file, wanted.entry.mode);
+                    let has_replaced = place.existing().is_some();
                     return Ok(match place.finish() {
-                        Ok(()) => Outcome::Copied { has_grown },
+                        Ok(()) => Outcome::Copied { has_grown, has_replaced },
                         Err(error) => Outcome::Failed(error.to_string()),
                     });
                 }

@@ -25,6 +25,7 @@ class Tool:
 
 class Podwright(Tool):
     def __init__(self, roles: int = 1) -> None:
+        self.program = os.environ["PODWRIGHT"]
         self.roles = roles
         self.name = "podwright" if roles == 1 else f"podwright, {roles} roles on 2 bases"
         self.cache = FOLDER / f"podwright-cache-{roles}"
@@ -43,10 +44,18 @@ class Podwright(Tool):
         }
         (project / "podwright.yaml").write_text(json.dumps(workflow))
         flags = [f"--file={project}", f"--registry={host}/{repository}", f"--cache-dir={self.cache}"]
-        return [os.environ["PODWRIGHT"], "build", *flags]
+        return [self.program, "build", *flags]
 
     def image(self, printed: str) -> str:
         return printed.splitlines()[0].split("@")[1]
+
+
+class StaticPodwright(Podwright):
+    def __init__(self) -> None:
+        super().__init__()
+        self.program = os.environ["BENCH_STATIC"]
+        self.name = "podwright, static"
+        self.cache = FOLDER / "podwright-cache-static"
 
 
 class Crane(Tool):

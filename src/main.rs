@@ -35,6 +35,11 @@ const STACK: usize = 32 << 20;
 /// A walk takes a few frames for each folder of a path, and a path may have 2,000.
 const WALK_STACK: usize = 16 << 20;
 
+/// musl's own allocator has one lock for all threads, and returns each large buffer to the system.
+#[cfg(feature = "jemalloc")]
+#[global_allocator]
+static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
+
 fn main() {
     raise_file_limit();
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

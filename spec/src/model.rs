@@ -67,6 +67,8 @@ pub struct Workflow {
     pub name: String,
     /// With `--set` applied.
     pub params: BTreeMap<String, String>,
+    /// The params that each job's own settings use, by its declared name.
+    pub params_by_job: BTreeMap<String, BTreeSet<String>>,
     pub registry: Option<String>,
     pub backend: Option<Backend>,
     pub kubernetes: Kubernetes,

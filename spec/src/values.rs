@@ -31,8 +31,12 @@ pub fn parse_duration(text: &str) -> Option<Duration> {
 }
 
 pub(crate) fn seconds(text: &str) -> Result<u64, Fault> {
-    let whole = parse_duration(text).map(|duration| duration.as_secs()).filter(|&seconds| seconds > 0);
-    whole.ok_or_else(|| Fault::not(text, "a duration of 1s or more", "give a unit, as in 90s, 10m, 1h30m or 2d"))
+    let hint = match parse_duration(text).map(|duration| duration.as_secs()) {
+        Some(seconds @ 1..) => return Ok(seconds),
+        Some(0) => "write 1s or more, or leave the key out",
+        None => "give a unit, as in 90s, 10m, 1h30m or 2d",
+    };
+    Err(Fault::not(text, "a duration of 1s or more", hint))
 }
 
 /// A Kubernetes quantity, such as `500m`, `2`, `1e3` or `256Gi`.

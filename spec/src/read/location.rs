@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 
 use super::reader::{Reader, some_text, word};
-use super::{parse_document, read_params, slurm};
+use super::{params, parse_document, slurm};
 use crate::model::{Backend, Workflow};
 use crate::problem::{Problems, Source};
 use crate::values::Fault;
@@ -55,13 +55,13 @@ impl RunLocation {
         }
     }
 
-    /// Fails only if the file is not a workflow at all. `params` replace the file's own.
-    pub fn read(source: &Source, params: &[(String, String)]) -> Result<Self, Problems> {
+    /// Fails only if the file is not a workflow at all. `replacements` are those of `--set`.
+    pub fn read(source: &Source, replacements: &[(String, String)]) -> Result<Self, Problems> {
         let document = parse_document(source)?;
         // The faults of other keys are for the commands that use them.
         let fields = Reader::default().fields(&document, schema::WORKFLOW, "the workflow");
         let mut reader = Reader::default();
-        read_params(&mut reader, fields.get("params"), params);
+        params::read(&mut reader, fields.get("params"), replacements);
         reader.problems.clear();
         let mut settings = SettingReader { reader, source };
 

@@ -270,7 +270,11 @@ impl<'a> MatrixReader<'a> {
     fn slip_in_replacement(&self, name: &str, value: &str, count: usize) -> Option<Problem> {
         let hint = if value.split_once('=').is_some_and(|(key, _)| key != name && self.keys_seen.contains(key)) {
             format!("each key needs a flag of its own: --matrix {name}=... --matrix {value}")
-        } else if slips::is_several_numbers(value) || (count == 1 && slips::is_range(value)) {
+        } else if slips::is_several_numbers(value)
+            || slips::has_lone_parenthesis(value)
+            || slips::is_ellipsis(value)
+            || (count == 1 && slips::is_range(value))
+        {
             "list each value, with commas between; a value that is meant like this goes in the file, in quotes"
                 .to_owned()
         } else {

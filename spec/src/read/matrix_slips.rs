@@ -11,7 +11,7 @@ use crate::yaml::Node;
 
 /// The commas of Chinese and Japanese keyboards, at which YAML does not split a list.
 const WIDE_COMMAS: [char; 2] = ['，', '、'];
-const CURLY_QUOTES: [char; 5] = ['“', '”', '„', '‘', '’'];
+pub(super) const CURLY_QUOTES: [char; 5] = ['“', '”', '„', '‘', '’'];
 
 fn is_separator(c: char) -> bool {
     c.is_whitespace() || matches!(c, ',' | ';' | '|') || WIDE_COMMAS.contains(&c)
@@ -30,6 +30,15 @@ pub(super) fn is_range(text: &str) -> bool {
     text.starts_with("range(") || ["-", "..", "..."].iter().any(has_bounds)
 }
 
+/// As `(0.9` or `0.99)`, the halves of a tuple that its comma has split.
+pub(super) fn has_lone_parenthesis(text: &str) -> bool {
+    text.matches('(').count() != text.matches(')').count()
+}
+
+pub(super) fn is_ellipsis(text: &str) -> bool {
+    matches!(text, "..." | "…")
+}
+
 /// For a value that is not in quotes. `is_only` says that its key has no other.
 pub(super) fn unquoted_value(text: &str, is_only: bool) -> Result<String, Fault> {
     let or_quote = format!("if it is meant as one value, write [{text:?}]");
@@ -37,7 +46,11 @@ pub(super) fn unquoted_value(text: &str, is_only: bool) -> Result<String, Fault>
         ("has a no-break space at one end", "use plain spaces".to_owned())
     } else if text.starts_with(CURLY_QUOTES) {
         ("is in curly quotes, which would be part of the value", "use straight quotes".to_owned())
-    } else if is_only && is_range(text) {
+    } else if has_lone_parenthesis(text) {
+        ("is only a part of a value, since a comma ends it", "put each whole value in quotes".to_owned())
+    } else if text.ends_with(',') {
+        ("ends in a comma, which would be part of the value", "remove it".to_owned())
+    } else if is_ellipsis(text) || (is_only && is_range(text)) {
         ("looks like a range, and a matrix has none", format!("list each value, as [1, 2, 3]; {or_quote}"))
     } else if is_several_numbers(text)
         || text.contains(WIDE_COMMAS)

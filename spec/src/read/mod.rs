@@ -1,6 +1,7 @@
 //! From a file's text to a checked [`Workflow`].
 
 mod base;
+mod commas;
 mod job;
 mod location;
 mod matrix;
@@ -8,11 +9,13 @@ mod matrix_slips;
 mod merge;
 mod needs;
 mod order;
+mod params;
 mod python;
 mod reader;
 mod role;
 mod settings;
 mod slurm;
+mod volumes;
 mod workspace;
 
 use std::collections::{BTreeMap, HashSet};
@@ -54,11 +57,20 @@ struct Scope<'a> {
 
 pub fn load(source: Source, options: &Options) -> Result<Workflow, Problems> {
     let document = parse_document(&source)?;
+    let cut_values = commas::cut_values(&document, &source.text);
     let mut reader = Reader::default();
-    match read_workflow(&mut reader, &document, &source, options) {
-        Some(workflow) if reader.problems.is_empty() => Ok(workflow),
-        _ => Err(refuse(&source, reader.problems)),
+    reader.warnings.clone_from(&cut_values);
+    let workflow = read_workflow(&mut reader, &document, &source, options);
+    if let Some(workflow) = workflow.filter(|_| reader.problems.is_empty()) {
+        return Ok(workflow);
     }
+    // What a comma has cut off is seldom a valid key, and the comma is the cause.
+    for problem in &mut reader.problems {
+        if let Some(cause) = cut_values.iter().find(|cut| cut.span == problem.span) {
+            problem.clone_from(cause);
+        }
+    }
+    Err(refuse(&source, reader.problems))
 }
 
 /// A no-break space beside a key causes other faults, so it is reported alone.
@@ -98,9 +110,9 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     let folder = source.path.parent().filter(|parent| *parent != Path::new("")).unwrap_or(Path::new("."));
     let root = folder.canonicalize().unwrap_or_else(|_| folder.to_owned());
     let fields = reader.fields(node, schema::WORKFLOW, "the workflow");
-    read_params(reader, fields.get("params"), &options.params);
-    report_unknown_params(reader, fields.get("jobs"), &options.params);
-    // Each is reported once, by `read_params`. A stand-in value lets the rest of the file be checked.
+    params::read(reader, fields.get("params"), &options.params);
+    params::report_unknown(reader, fields.get("jobs"), &options.params);
+    // Each is reported once, by `params::read`. A stand-in value lets the rest of the file be checked.
     for name in std::mem::take(&mut reader.unset_params) {
         reader.params.insert(name, "1".to_owned());
     }
@@ -124,11 +136,16 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
     let mut jobs = Vec::new();
     let mut ranks = 0;
     let mut matrices = MatrixReader::new(&options.matrix);
+    let mut params_by_job = BTreeMap::new();
     for entry in entries {
+        let used_before = std::mem::take(&mut reader.used_params);
         for job in job::read(reader, entry, &scope, &mut matrices) {
             ranks += job.ranks.len();
             jobs.push(DeclaredJob { job, span: entry.key_span });
         }
+        let used_by_job = std::mem::replace(&mut reader.used_params, used_before);
+        reader.used_params.extend(used_by_job.iter().cloned());
+        params_by_job.insert(entry.key.clone(), used_by_job);
         if ranks > limits::RANKS_IN_WORKFLOW {
             let message = format!("the workflow exceeds the limit of {} ranks", limits::RANKS_IN_WORKFLOW);
             reader.fault(entry.key_span, message, "split it into several workflows");
@@ -142,54 +159,24 @@ fn read_workflow(reader: &mut Reader, node: &Node, source: &Source, options: &Op
         Ok(()) => Ok(text.to_owned()),
         Err(fault) => Err(Fault::new(fault, "name one repository, as ghcr.io/acme/project")),
     };
-    Some(Workflow {
+    let mut workflow = Workflow {
         jobs: order::by_needs(reader, jobs),
         registry: reader.value(fields.get("registry"), repository),
         backend: reader.value(fields.get("backend"), word(Backend::WORDS, Backend::from_word)),
         kubernetes: fields.get("kubernetes").map(|node| read_kubernetes(reader, node, options)).unwrap_or_default(),
         slurm,
-        storage: fields.get("storage").map(|node| settings::volume(reader, node, false)),
+        storage: fields.get("storage").map(|node| volumes::storage(reader, node)),
         name: reader.value(fields.get("name"), values::name)?,
         workspaces: workspaces.into_iter().filter_map(|(name, workspace)| Some((name, workspace?))).collect(),
-        warnings: source.problems(std::mem::take(&mut reader.warnings)).list,
+        warnings: Vec::new(),
         params: reader.params.clone(),
+        params_by_job,
         source: source.clone(),
         root,
-    })
-}
-
-fn read_params(reader: &mut Reader, node: Option<&Node>, replacements: &[(String, String)]) {
-    let replaced: HashSet<&String> = replacements.iter().map(|(name, _)| name).collect();
-    for entry in reader.entries(node) {
-        reader.check(entry.key_span, values::variable_name(&entry.key));
-        let default = if entry.node.is_null() { None } else { reader.raw(&entry.node) };
-        if default.is_none() && !replaced.contains(&entry.key) {
-            reader.unset_params.insert(entry.key.clone());
-            if entry.node.is_null() {
-                reader.check::<()>(entry.key_span, Err(reader::unset_param(&entry.key)));
-            }
-        }
-        reader.params.insert(entry.key.clone(), default.unwrap_or_default().to_owned());
-    }
-    for (name, value) in replacements {
-        if let Some(known) = reader.params.get_mut(name) {
-            known.clone_from(value);
-        }
-    }
-}
-
-fn report_unknown_params(reader: &mut Reader, jobs: Option<&Node>, replacements: &[(String, String)]) {
-    for (name, _) in replacements {
-        if reader.params.contains_key(name) || reader.has_enough_problems() {
-            continue;
-        }
-        let hint = if matrix::is_swept(jobs, name) {
-            format!("it is a key of a matrix: write --matrix {name}=VALUE,VALUE")
-        } else {
-            reader::hint_for_unknown_param(name, &reader.params)
-        };
-        reader.problems.push(Problem::general(format!("--set names `{name}`, which is not a param"), hint));
-    }
+    };
+    params::warn_of_slips(reader, fields.get("jobs"), &options.params);
+    workflow.warnings = source.problems(std::mem::take(&mut reader.warnings)).list;
+    Some(workflow)
 }
 
 fn read_kubernetes(reader: &mut Reader, node: &Node, options: &Options) -> Kubernetes {

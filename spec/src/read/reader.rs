@@ -87,6 +87,12 @@ impl Reader {
         }
     }
 
+    pub(super) fn warn(&mut self, span: Span, message: impl Into<String>, hint: impl Into<String>) {
+        if self.warnings.len() < limits::PROBLEMS {
+            self.warnings.push(Problem::at(span, message, hint));
+        }
+    }
+
     /// From here on no value is read: the file is refused anyway, and finding each hint takes time.
     pub(super) fn has_enough_problems(&self) -> bool {
         self.problems.len() >= limits::PROBLEMS || self.is_too_large
@@ -160,6 +166,17 @@ impl Reader {
         fields
     }
 
+    /// For a map that goes to Kubernetes, whose keys the schema does not list.
+    pub(super) fn refuse_other_keys(&mut self, node: &Node, what: &str, known: &[&str]) {
+        for entry in node.entries().iter().filter(|entry| !known.contains(&entry.key.as_str())) {
+            if self.has_enough_problems() {
+                return;
+            }
+            let hint = suggest(&entry.key, known.to_vec());
+            self.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), hint);
+        }
+    }
+
     /// A list's items. One value stands for a list of one.
     pub(super) fn items<'a>(&mut self, node: Option<&'a Node>) -> &'a [Node] {
         let Some(node) = node else { return &[] };
@@ -210,9 +227,9 @@ impl Reader {
             Ok(value.as_str())
         });
         let template = self.check_size(node.span, template)?;
-        if let Some(name) = mistyped_expression(text).filter(|_| self.warnings.len() < limits::PROBLEMS) {
+        if let Some(name) = mistyped_expression(text) {
             let message = format!("`{name}` stays plain text here, since it is not written as an expression");
-            self.warnings.push(Problem::at(node.span, message, format!("write ${{{{ {name} }}}}")));
+            self.warn(node.span, message, format!("write ${{{{ {name} }}}}"));
         }
         for variable in template.variables() {
             if let Variable::JobValue { job, name } = variable

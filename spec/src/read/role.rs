@@ -9,7 +9,7 @@ use super::reader::{Fields, Reader};
 use super::settings::{Draft, Patch};
 use crate::base::Base;
 use crate::model::{Builder, Entrypoint, Image, Job, Rank, Shape};
-use crate::problem::{Problem, Span};
+use crate::problem::Span;
 use crate::yaml::{Node, Value};
 use crate::{limits, schema, values};
 
@@ -116,6 +116,9 @@ impl Role {
             let span = fields.get("index").map_or(node.span, |index| index.span);
             if fields.get("index").is_some_and(|index| matches!(&index.value, Value::List(items) if items.is_empty())) {
                 reader.fault(span, "this override names no rank", "write 0, \"1-2\" or [0, 2]");
+            }
+            if node.entries().len() == 1 {
+                reader.warn(span, "this override sets nothing", "write its settings below `index`, in the same column");
             }
             let indexes = reader.values(fields.get("index"), parse_indexes);
             overrides.push(Override { indexes, span, patch: Patch::read(reader, &fields, scope) });
@@ -246,11 +249,11 @@ impl Role {
                 _ => continue,
             };
             let is_set = settings.env.contains_key(variable) || settings.pass_env.contains(variable);
-            if is_set && reader.warnings.len() < limits::PROBLEMS {
+            if is_set {
                 let message =
                     format!("this role's {variable} replaces the one that leads to workspace {:?}", workspace.name);
                 let hint = format!("extend it in the command instead: `{variable}=DIR:${variable} program`");
-                reader.warnings.push(Problem::at(span, message, hint));
+                reader.warn(span, message, hint);
             }
         }
         let image = Image { base: draft.image.unwrap_or_default(), platform: draft.platform, workspaces };

@@ -6,11 +6,10 @@ use serde_json::Value as Json;
 
 use super::merge::{Merge, merge};
 use super::reader::{Fields, Reader, any_text, some_text, word};
-use super::{Scope, base, slurm};
+use super::{Scope, base, slurm, volumes};
 use crate::base::Base;
-use crate::limits;
 use crate::model::{DEFAULT_ANNOTATIONS, Entrypoint, Settings};
-use crate::problem::Problem;
+use crate::schema::{self, Table};
 use crate::suggestions::suggest;
 use crate::template::Template;
 use crate::values::{self, Fault};
@@ -112,8 +111,8 @@ impl Patch {
                 reader.value(Some(node), |text| quantity(name, text))
             }),
             tolerations: reader.items(fields.get("tolerations")).iter().map(|node| toleration(reader, node)).collect(),
-            volumes: reader.items(fields.get("volumes")).iter().map(|node| volume(reader, node, true)).collect(),
-            secrets: reader.values(fields.get("secrets"), values::object_name),
+            volumes: reader.items(fields.get("volumes")).iter().map(|node| volumes::mounted(reader, node)).collect(),
+            secrets: reader.values(fields.get("secrets"), secret_name),
             pod: fields.get("pod").map(|node| pod(reader, node)),
             slurm: slurm::options(reader, fields.get("slurm")),
         }
@@ -169,28 +168,40 @@ impl Patch {
     }
 }
 
-/// A role's key that is indented too far becomes a variable. Only these are no likely names of variables.
+/// A key that is indented too far becomes a variable. Those that are likely names of variables are let through.
 fn warn_of_keys_among_variables(reader: &mut Reader, env: Option<&Node>) {
+    const LIKELY_VARIABLES: [&str; 7] = ["name", "image", "command", "platform", "timeout", "cache", "framework"];
     for entry in env.into_iter().flat_map(Node::entries) {
-        if matches!(&*entry.key, "passEnv" | "entrypoint" | "workingDir") && reader.warnings.len() < limits::PROBLEMS {
-            let message = format!("`{}` is inside `env`, so it only sets a variable with that name", entry.key);
-            reader.warnings.push(Problem::at(
-                entry.key_span,
-                message,
-                "write it beside `env`, with the same indentation",
-            ));
-        }
+        let is_in = |table: Table| schema::keys(table).any(|key| key.name == entry.key);
+        let hint = if LIKELY_VARIABLES.contains(&&*entry.key) {
+            continue;
+        } else if is_in(schema::DEFAULTS) {
+            "write it beside `env`, with the same indentation"
+        } else if is_in(schema::JOB) {
+            "write it in the job, beside `roles`"
+        } else {
+            continue;
+        };
+        let message = format!("`{}` is inside `env`, so it only sets a variable with that name", entry.key);
+        reader.warn(entry.key_span, message, hint);
     }
+}
+
+/// In other tools, `secrets` lists variables.
+fn secret_name(text: &str) -> Result<String, Fault> {
+    values::object_name(text).map_err(|fault| match values::variable_name(text) {
+        Ok(_) => Fault::new(fault.message, "name a Secret, in lower case; a variable of your shell goes in `passEnv`"),
+        Err(_) => fault,
+    })
 }
 
 /// `sbatch` reads a bare number as megabytes, and no program runs in less than one.
 fn warn_of_memory_in_bytes(reader: &mut Reader, resource: &str, node: &Node) {
     if resource == "memory"
         && let Some(bytes @ 1..1_000_000) = node.text().and_then(|text| text.parse::<u32>().ok())
-        && reader.warnings.len() < limits::PROBLEMS
     {
         let message = format!("with no unit, this is {bytes} bytes of memory");
-        reader.warnings.push(Problem::at(node.span, message, format!("write {bytes}Mi or {bytes}Gi")));
+        reader.warn(node.span, message, format!("write {bytes}Mi or {bytes}Gi"));
     }
 }
 
@@ -224,49 +235,15 @@ fn quantity(resource: &str, text: &str) -> Result<String, Fault> {
     }
 }
 
-fn refuse_other_keys(reader: &mut Reader, node: &Node, what: &str, known: &[&str]) {
-    for entry in node.entries().iter().filter(|entry| !known.contains(&entry.key.as_str())) {
-        if reader.has_enough_problems() {
-            return;
-        }
-        reader.fault(entry.key_span, format!("{what} has no key `{}`", entry.key), suggest(&entry.key, known.to_vec()));
-    }
-}
-
 fn toleration(reader: &mut Reader, node: &Node) -> Json {
-    refuse_other_keys(reader, node, "a toleration", &["key", "operator", "value", "effect", "tolerationSeconds"]);
+    reader.refuse_other_keys(node, "a toleration", &["key", "operator", "value", "effect", "tolerationSeconds"]);
     reader.fragment(node)
 }
 
-const MOUNT_KEYS: [&str; 4] = ["mountPath", "subPath", "readOnly", "name"];
-const VOLUME_SOURCES: &str = "persistentVolumeClaim hostPath emptyDir nfs configMap secret csi ephemeral projected \
-    downwardAPI image cephfs iscsi fc rbd azureFile azureDisk awsElasticBlockStore gcePersistentDisk cinder \
-    flexVolume glusterfs portworxVolume vsphereVolume";
-
-/// One volume source; with `mounted`, also where it is mounted.
-pub(super) fn volume(reader: &mut Reader, node: &Node, mounted: bool) -> Json {
-    let faults = reader.faults;
-    let sources: Vec<&str> = VOLUME_SOURCES.split(' ').collect();
-    refuse_other_keys(reader, node, "a volume", &[if mounted { &MOUNT_KEYS[..] } else { &[] }, &sources].concat());
-    let volume = reader.fragment(node);
-    if reader.faults == faults && sources.iter().filter(|source| node.get(source).is_some()).count() != 1 {
-        reader.fault(
-            node.span,
-            "a volume needs exactly one source",
-            "write `persistentVolumeClaim: {claimName: NAME}`",
-        );
-    }
-    if reader.faults == faults && mounted && node.get("mountPath").is_none() {
-        reader.fault(node.span, "this volume has no `mountPath`", "say where it appears, as `mountPath: /data`");
-    }
-    reader.value(node.get("mountPath"), values::absolute_path);
-    volume
-}
-
 fn pod(reader: &mut Reader, node: &Node) -> Json {
-    refuse_other_keys(reader, node, "`pod`", &["metadata", "spec"]);
+    reader.refuse_other_keys(node, "`pod`", &["metadata", "spec"]);
     if let Some(metadata) = node.get("metadata") {
-        refuse_other_keys(reader, metadata, "a pod's `metadata`", &["labels", "annotations", "finalizers"]);
+        reader.refuse_other_keys(metadata, "a pod's `metadata`", &["labels", "annotations", "finalizers"]);
         for entry in ["labels", "annotations"].into_iter().filter_map(|key| metadata.get(key)).flat_map(Node::entries) {
             reader.check(entry.key_span, unreserved_key(&entry.key));
         }

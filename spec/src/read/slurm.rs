@@ -4,7 +4,7 @@ use super::merge::{Merge, merge};
 use super::reader::{Reader, some_text, word};
 use crate::model::{Slurm, SlurmRuntime};
 use crate::schema;
-use crate::values::Fault;
+use crate::values::{self, Fault};
 use crate::yaml::Node;
 
 /// The options that Podwright sets itself, and what to do instead.
@@ -22,6 +22,10 @@ pub(super) fn read(reader: &mut Reader, node: &Node) -> Slurm {
     let fields = reader.fields(node, schema::SLURM, "`slurm`");
     let runtime = reader.value(fields.get("runtime"), word(SlurmRuntime::WORDS, SlurmRuntime::from_word));
     let options = options(reader, fields.get("options"));
+    for entry in fields.get("options").into_iter().flat_map(Node::entries).filter(|entry| entry.node.is_null()) {
+        let message = format!("`{}` has no value, so sbatch does not get it", entry.key);
+        reader.warn(entry.key_span, message, "give it one, or `true` for a flag");
+    }
     Slurm {
         host: reader.value(fields.get("host"), host),
         root: reader.value(fields.get("root"), root),
@@ -56,6 +60,10 @@ fn option_name(text: &str) -> Result<String, Fault> {
     if name.len() < 2 || name.starts_with('-') || !is_word {
         return Err(Fault::not(text, "a long option of sbatch", "write its long name, as `partition: batch`"));
     }
+    if schema::keys(schema::SLURM).any(|key| key.name == name) {
+        let hint = "it belongs directly in the workflow's `slurm`, at the top level";
+        return Err(Fault::not(text, "an option of sbatch", hint));
+    }
     match OWN_OPTIONS.iter().find(|(names, _)| names.contains(&name.as_str())) {
         Some((_, hint)) => Err(Fault::new(format!("Podwright sets sbatch's `{name}` itself"), *hint)),
         None => Ok(name),
@@ -67,6 +75,10 @@ fn option_value(text: &str) -> Result<String, Fault> {
     let text = text.trim_end_matches('\n');
     if text.contains(char::is_control) {
         return Err(Fault::new("an option of sbatch is one line of text", "remove the line break or tab"));
+    }
+    // A flag is given or left out by these, which YAML also lets one write with capitals.
+    if let Ok(is_given) = values::boolean(text) {
+        return Ok(is_given.to_string());
     }
     Ok(text.to_owned())
 }

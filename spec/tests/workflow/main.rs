@@ -10,6 +10,7 @@ mod matrices;
 mod matrix_slips;
 mod merging;
 mod refusals;
+mod slips;
 mod typing;
 
 use std::path::Path;
@@ -53,6 +54,16 @@ fn refused(bytes: impl AsRef<[u8]>, expected: &str) {
     let Err(problems) = read_with(bytes, &[]) else { panic!("accepted, and not refused with {expected:?}") };
     assert!(problems.to_string().contains(expected), "no {expected:?} in: {problems}");
     assert_eq!(problems.list.len(), 1, "{problems}");
+}
+
+fn warnings(text: String) -> Vec<String> {
+    read(text).warnings.iter().map(|warning| format!("{} ({})", warning.message, warning.hint)).collect()
+}
+
+#[track_caller]
+fn warned(text: String, expected: &str) {
+    let warnings = warnings(text);
+    assert!(warnings.len() == 1 && warnings[0].contains(expected), "no {expected:?} in {warnings:?}");
 }
 
 fn shape(job: &Job, rank: usize) -> &Shape {

@@ -2,22 +2,12 @@
 
 use podwright_spec::{MatrixKey, Options, load};
 
-use crate::{options, read, read_with, refused, source, with_job};
+use crate::{options, read, read_with, refused, source, warned, warnings, with_job};
 
 const ROLES: &str = "roles: [{name: r, image: i, command: [x, '${{ matrix.lr }}']}]";
 
 fn with_matrix(lines: &str) -> String {
     with_job(&format!("{ROLES}\nmatrix:\n  {}", lines.replace('\n', "\n  ")))
-}
-
-fn warnings(text: String) -> Vec<String> {
-    read(text).warnings.iter().map(|warning| format!("{} ({})", warning.message, warning.hint)).collect()
-}
-
-#[track_caller]
-fn warned(text: String, expected: &str) {
-    let warnings = warnings(text);
-    assert!(warnings.len() == 1 && warnings[0].contains(expected), "no {expected:?} in {warnings:?}");
 }
 
 #[test]
@@ -60,6 +50,15 @@ fn other_slips_in_values_are_named() {
         refused(with_matrix(lines), expected);
     }
     warned(with_matrix("lr: [1,000, 2,500]"), "these are two values");
+}
+
+#[test]
+fn what_pythons_lists_allow_is_never_taken_in_pieces() {
+    refused(with_matrix("lr: [1, 2, ..., 5]"), "looks like a range");
+    refused(with_matrix("lr:\n  - 0.1,\n  - 0.2"), "ends in a comma");
+    let problems = read_with(with_matrix("lr: [(0.9, 0.99), (0.8, 0.95)]"), &[]).unwrap_err();
+    assert!(problems.to_string().contains("\"(0.9\" is only a part of a value"), "{problems}");
+    assert_eq!(read(with_matrix("lr: ['(0.9, 0.99)', f(1), ':)']")).jobs.len(), 3);
 }
 
 #[test]
@@ -107,6 +106,8 @@ fn a_slip_in_a_flag_is_named() {
     let text = || source(with_matrix("lr: [1]\nseed: [1]")).unwrap();
     for (values, expected) in [
         (&["0.1", "seed=2"][..], "--matrix lr=... --matrix seed=2"),
+        (&["range(1", "3)"][..], "list each value"),
+        (&["1", "...", "5"][..], "list each value"),
         (&["0.1 0.01"], "with commas between"),
         (&["1..5"], "list each value"),
     ] {

@@ -1,15 +1,18 @@
 //! The commands and their flags.
 
+mod tips;
+mod values;
+
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::error::ContextKind::Suggested;
-use clap::error::{ContextValue, ErrorKind};
-use clap::{Arg, Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap::{Arg, Args, Parser, Subcommand, ValueEnum};
 use podwright_launch::capabilities;
-use podwright_spec::{Backend, parse_duration, parse_quantity};
+use podwright_spec::Backend;
+
+pub(crate) use self::values::{Limit, Param, Ports};
+use self::values::{age, backend, idle_time, param, ports, size};
 
 const EXAMPLES: &str = "\
 A workflow (podwright.yaml) has jobs. Each launch of a job is a run, made of ranks: its processes,
@@ -308,12 +311,6 @@ pub(crate) struct ForwardFlags {
     pub rank: usize,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Ports {
-    pub local: u16,
-    pub remote: u16,
-}
-
 #[derive(Args)]
 pub(crate) struct DownloadFlags {
     #[command(flatten)]
@@ -344,20 +341,14 @@ pub(crate) struct StatusFilter {
     pub param: Vec<Param>,
 }
 
-#[derive(Clone)]
-pub(crate) struct Param {
-    pub name: String,
-    pub value: String,
-}
-
 #[derive(Args)]
 pub(crate) struct GcFlags {
     /// Remove what was last used, or finished, longer ago than this, such as 12h or 7d
     #[arg(long, value_name = "AGE", default_value = "14d", value_parser = age)]
-    pub older_than: Duration,
-    /// Then trim the cache, and the local runs, to this size each
+    pub older_than: Limit<Duration>,
+    /// Then trim the cache, and the local runs, to this size each, such as 500Mi
     #[arg(long, value_name = "SIZE", default_value = "20Gi", value_parser = size)]
-    pub max_size: u64,
+    pub max_size: Limit<u64>,
     /// Remove everything that is not in use, whatever its age
     #[arg(long, conflicts_with_all = ["older_than", "max_size"])]
     pub all: bool,
@@ -432,13 +423,7 @@ impl Common {
 
 impl Arguments {
     pub(crate) fn from_words(words: &[OsString]) -> Result<Self, clap::Error> {
-        Self::try_parse_from(words).map_err(|mut error| {
-            if error.kind() == ErrorKind::UnknownArgument && is_exec(words) && error.get(Suggested).is_none() {
-                let tip = "write `--` before the command, as in `podwright exec RUN -- ls -l`";
-                error.insert(Suggested, ContextValue::StyledStrs(vec![tip.into()]));
-            }
-            error
-        })
+        Self::try_parse_from(words).map_err(|error| tips::add_tip(error, words))
     }
 
     /// The flags that are given and that the command never uses. Variables are not checked, as they serve many commands.
@@ -466,41 +451,6 @@ impl Arguments {
     }
 }
 
-fn is_exec(words: &[OsString]) -> bool {
-    let matches = Arguments::command().ignore_errors(true).try_get_matches_from(words);
-    matches.is_ok_and(|matches| matches.subcommand_name() == Some("exec"))
-}
-
 fn or_submission(name: Arg) -> Arg {
     name.help("The name of a run or a submission, as `status` lists it; or of a job, for its latest run")
-}
-
-fn backend() -> impl TypedValueParser<Value = Backend> {
-    PossibleValuesParser::new(Backend::WORDS).try_map(|word| Backend::from_word(&word).ok_or("unknown"))
-}
-
-fn ports(text: &str) -> Result<Ports, &'static str> {
-    let (local, remote) = text.split_once(':').unwrap_or((text, text));
-    match (local.parse(), remote.parse()) {
-        (Ok(local), Ok(remote @ 1..)) => Ok(Ports { local, remote }),
-        _ => Err("write a port from 1 to 65535, as 6006 or 9000:6006"),
-    }
-}
-
-fn param(text: &str) -> Result<Param, &'static str> {
-    let (name, value) = text.split_once('=').ok_or("write NAME=VALUE, such as lr=0.1")?;
-    Ok(Param { name: name.trim().to_owned(), value: value.to_owned() })
-}
-
-fn age(text: &str) -> Result<Duration, &'static str> {
-    parse_duration(text).ok_or("write a duration such as 12h or 7d")
-}
-
-fn idle_time(text: &str) -> Result<Duration, &'static str> {
-    let sensible = Duration::from_secs(1)..=Duration::from_secs(365 * 86_400);
-    parse_duration(text).filter(|idle| sensible.contains(idle)).ok_or("write a duration from 1s to 365d, such as 30m")
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    parse_quantity(text.trim_end_matches('B')).map(|bytes| bytes as u64).ok_or("write a size such as 500Mi or 20Gi")
 }

@@ -45,8 +45,11 @@ pub(super) async fn gc(invocation: &Invocation, flags: &GcFlags, summary: &mut S
     let limits = if flags.all {
         Limits { age: Duration::ZERO, bytes: 0 }
     } else {
-        Limits { age: flags.older_than, bytes: flags.max_size }
+        Limits { age: flags.older_than.value, bytes: flags.max_size.value }
     };
+    for warning in flags.older_than.warning.iter().chain(&flags.max_size.warning) {
+        invocation.terminal.warning(warning);
+    }
     let mut collector = Collector {
         invocation,
         flags,
@@ -200,7 +203,8 @@ impl Collector<'_> {
         }
         if !swept.kept_outputs.is_empty() {
             let kept = counted(swept.kept_outputs.len(), "output folder");
-            terminal.progress(&format!("kept {kept} of removed runs; --outputs removes those too"));
+            let verb = if self.flags.dry_run { "would keep" } else { "kept" };
+            terminal.progress(&format!("{verb} {kept} of removed runs; --outputs removes those too"));
         }
     }
 }

@@ -55,6 +55,16 @@ fn the_run_that_a_live_run_resumed_stays() {
 }
 
 #[test]
+fn a_unit_with_two_readings_is_given_the_one_that_loses_nothing() {
+    let project = script_job("", 1, "echo weights >$PODWRIGHT_OUTPUT/checkpoint");
+    project.run("run").ok();
+    project.run("gc --max-size 500m").ok().says("removed 0 finished runs");
+    project.run("gc --older-than 0.001M --outputs").ok().says("as months").says("removed 0 finished runs");
+    project.run("gc --max-size 20 --dry-run").ok().says("is 20 bytes").says("would keep 1 output folder");
+    project.run("gc --older-than 0m").ok().never_says("warning").says("removed 1 finished run");
+}
+
+#[test]
 fn output_folders_are_named_before_and_when_they_are_removed() {
     let project = script_job("", 1, "echo weights >$PODWRIGHT_OUTPUT/checkpoint");
     let folder = project.summary("run").0["jobs"]["job"]["output"].as_str().unwrap().to_owned();

@@ -236,6 +236,10 @@ impl Invocation {
         Ok(self.named_backend(&RunLocation::of(workflow))?.unwrap_or(Backend::DEFAULT))
     }
 
+    pub(crate) fn namespace_flag(&self) -> Option<&str> {
+        self.flags.namespace.as_deref()
+    }
+
     /// For commands about runs, `--namespace` or `--context` means the cluster unless a backend is named.
     pub(crate) fn runs_backend_kind(&self, location: &RunLocation) -> Result<Backend, Failure> {
         let names_cluster = self.flags.namespace.is_some() || self.flags.context.is_some();

@@ -12,6 +12,7 @@ use podwright_stages::{Explain, Transfer, push_own_program, unpack_code};
 use serde_json::json;
 
 use super::find::find;
+use super::takeover;
 use crate::arguments::DownloadFlags;
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
@@ -62,6 +63,7 @@ async fn perform(
         let storage = opened.insert(Storage::of_folder(code.path().to_owned()));
         Origin { storage, folder: Path::new(""), name: format!("the code of run {}", run.name) }
     } else {
+        takeover::warn_if_taken_over(&record, &*backend, &invocation.terminal).await?;
         let storage = opened.insert(open_storage(invocation, &*backend, &record).await?);
         Origin { storage, folder: Path::new(&run.output), name: format!("the output of run {}", run.name) }
     };

@@ -148,7 +148,7 @@ async fn runs_of_job(
     }
     for RunsToCome { submission, count } in to_come {
         invocation.terminal.warning(&format!(
-            "submission {submission} has yet to begin {} of {typed}; this command takes only runs that exist",
+            "submission {submission} has yet to begin {} of {typed}; this command takes only runs that exist, unless you name the submission",
             counted(count, "run")
         ));
     }

@@ -29,6 +29,9 @@ struct LogReader<'a> {
 }
 
 pub(super) async fn logs(invocation: &Invocation, flags: LogFlags, summary: &mut Summary) -> Result<(), Fatal> {
+    if let Some(number) = invocation.namespace_flag().filter(|name| name.parse::<usize>().is_ok()) {
+        invocation.terminal.warning(&format!("-n names a namespace; for the last lines, write --tail {number}"));
+    }
     let (backend, target) = find_all(invocation, &flags.name.run).await?;
     let reader = LogReader { invocation, backend, flags };
     invocation.terminal.close();
@@ -100,6 +103,7 @@ impl LogReader<'_> {
         let backend = &*self.backend;
         let runs = submissions::runs_of(backend, &record).await?;
         if self.flags.follow && !record.status.is_finished() {
+            submissions::warn_if_unsupervised(self.invocation, backend, &record).await;
             let known = runs.iter().map(|record| record.run.name.clone()).collect();
             let (sender, receiver) = mpsc::unbounded_channel();
             let watch = self.watch_for_runs(record, known, sender);
@@ -159,7 +163,7 @@ fn check_filter(RunRecord { run, status }: &RunRecord, flags: &LogFlags) -> Resu
     match flags.attempt.filter(|attempt| !(1..=status.attempt).contains(attempt)) {
         Some(attempt) => Err(Failure::misuse(
             format!("run {} has no attempt {attempt}", run.name),
-            format!("its attempts run from 1 to {}", counted(status.attempt as usize, "attempt")),
+            format!("it has had {}, and the first is 1", counted(status.attempt as usize, "attempt")),
         )),
         None => Ok(()),
     }

@@ -16,6 +16,7 @@ mod runs;
 mod stand_ins;
 mod status;
 mod submissions;
+mod takeover;
 
 use std::path::Path;
 

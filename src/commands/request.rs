@@ -9,7 +9,7 @@ use podwright_spec::{Job, RunLocation, Workflow};
 use podwright_stages::{Goal, Launching, Request};
 
 use super::left_out_cells::warn_of_left_out_cells;
-use super::{runs, stand_ins};
+use super::{runs, stand_ins, takeover};
 use crate::arguments::{BuildFlags, RunFlags};
 use crate::fatal::Fatal;
 use crate::invocation::{Invocation, own_program};
@@ -54,7 +54,13 @@ pub(super) async fn launch_request(
     summary: &mut Summary,
 ) -> Result<Request, Fatal> {
     let mut workflow = invocation.workflow()?;
+    let named_before = flags.build.jobs.len();
     workflow.append_arguments(&mut flags.build.jobs, &flags.arguments)?;
+    if named_before > 0 && flags.build.jobs.len() > named_before {
+        invocation
+            .terminal
+            .warning("every word after `--` names a job, so those are launched too; to pass such a word, use a param");
+    }
     let names = flags.build.jobs.clone();
     let mut request = request_for(invocation, workflow, flags.build, summary)?;
     let workflow = &request.workflow;
@@ -79,6 +85,7 @@ pub(super) async fn launch_request(
     if let Some(name) = &flags.resume {
         let record = runs::load(invocation, &*backend, kind, name).await?;
         check_resume(&record, workflow, &request.jobs, flags.replace, &*backend)?;
+        takeover::warn_of_live_readers(&record.run, &*backend, &invocation.terminal).await?;
         resume = Some(record);
     }
     if flags.detach {
@@ -136,8 +143,10 @@ fn check_resume(
             format!("it is a run of {}/{}", run.plan.workflow, run.plan.job),
             "name a run of one of the jobs that are launched",
         )
-    } else if backend.output_folder(run).is_none() || (record.status.is_finished() && !backend.has_output(run)) {
+    } else if backend.output_folder(run).is_none() {
         ("it has no output folder".to_owned(), "on Kubernetes, only runs with `storage` have one")
+    } else if record.status.is_finished() && !backend.has_output(run) {
+        ("its output folder has been removed".to_owned(), "launch the job without --resume")
     } else if capabilities(run.gang().backend).has_pods && run.gang().storage != workflow.storage {
         ("its output is on another `storage`".to_owned(), "set `storage` back to what that run had")
     } else if !record.status.is_finished() && !replaces {

@@ -1,18 +1,19 @@
 //! The commands about runs. They need only the backend: no workflow file and no cache.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt, stream};
 use podwright_engine::Failure;
 use podwright_launch::{
-    Backend, CallerVariables, LaunchOptions, Observer, RunRecord, RunRequest, RunState, SuperviseOptions,
-    launch_and_wait, look_up, supervise,
+    Backend, CallerVariables, LaunchOptions, Observer, Run, RunFilter, RunRecord, RunRequest, RunState,
+    SuperviseOptions, launch_and_wait, look_up, supervise,
 };
 use podwright_stages::Explain;
 
 use super::find::{Target, find_all};
 pub(super) use super::find::{find, load};
-use super::{status, submissions};
+use super::{status, submissions, takeover};
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
 use crate::summary::Summary;
@@ -60,7 +61,10 @@ async fn supervise_all(
 pub(super) async fn status(invocation: &Invocation, name: &str, summary: &mut Summary) -> Result<(), Fatal> {
     let (backend, target) = find_all(invocation, name).await?;
     match target {
-        Target::Run(record) => status::of_run(invocation, &*backend, record, summary).await?,
+        Target::Run(record) => {
+            takeover::warn_if_taken_over(&record, &*backend, &invocation.terminal).await?;
+            status::of_run(invocation, &*backend, record, summary).await?;
+        }
         Target::Cells(records) => status::of_cells(invocation, &*backend, records, summary).await,
         Target::Submission(record) => submissions::status(invocation, &*backend, &record, summary).await?,
     }
@@ -97,6 +101,30 @@ pub(super) async fn cancel(invocation: &Invocation, name: &str, summary: &mut Su
             state => format!("run {} had already {state}", run.name),
         });
     }
+    if let Some(first) = records.first().filter(|first| first.run.name != name) {
+        warn_of_other_live_runs(invocation, &*backend, &first.run, &records).await?;
+    }
+    Ok(())
+}
+
+/// A job's name stands only for its latest run, and whoever cancels by it may expect the job to have stopped.
+async fn warn_of_other_live_runs(
+    invocation: &Invocation,
+    backend: &dyn Backend,
+    first: &Run,
+    cancelled: &[RunRecord],
+) -> Result<(), Failure> {
+    let cells: HashSet<&String> = cancelled.iter().map(|record| &record.run.plan.job).collect();
+    let filter = RunFilter { workflow: Some(&first.plan.workflow), job: Some(first.plan.declared_name()) };
+    let flags = invocation.flags_to_find_runs(first.gang().backend);
+    for RunRecord { run, status } in backend.list(filter).await.explained()? {
+        if cells.contains(&run.plan.job) && !status.is_finished() {
+            let (name, job) = (&run.name, &run.plan.job);
+            invocation
+                .terminal
+                .warning(&format!("{job} has another live run; `podwright cancel {name}{flags}` ends it"));
+        }
+    }
     Ok(())
 }
 
@@ -106,6 +134,7 @@ pub(super) async fn rerun(invocation: &Invocation, name: &str, summary: &mut Sum
         let message = format!("run {} was launched by `dev`, and its record does not hold the edits", record.run.name);
         return Err(Failure::misuse(message, "use `podwright dev` again, or `podwright run`").into());
     }
+    takeover::warn_of_changed_inputs(&record.run, &*backend, &invocation.terminal).await?;
     let request = RunRequest::repeat(&record.run);
     let options = LaunchOptions {
         observer: Arc::clone(&invocation.terminal) as _,

@@ -6,9 +6,10 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use podwright_engine::Failure;
 use podwright_launch::{Backend, RunFilter, RunRecord, RunState, capabilities};
 use podwright_spec::{Job, Workflow, declared_name};
-use podwright_stages::Explain;
+use podwright_stages::{Explain, shown_params};
 
 use super::latest::Latest;
+use super::takeover;
 use crate::fatal::Fatal;
 use crate::invocation::Invocation;
 use crate::terminal::counted;
@@ -54,6 +55,12 @@ pub(super) async fn select(
     let mut replaced_by_flag = Vec::new();
     let mut records: HashMap<&str, Vec<RunRecord>> = HashMap::new();
     for flag in from.iter().map(|text| FromFlag::parse(text)) {
+        if workflow.named(&[flag.job.to_owned()]).is_err()
+            && let Ok(Some(RunRecord { run, .. })) = backend.load(flag.job).await
+        {
+            let hint = format!("name its job too: --from {}={}", run.plan.declared_name(), run.name);
+            return Err(Failure::misuse(format!("--from takes a job, and {} is a run", run.name), hint).into());
+        }
         let mut replaced = workflow.named(&[flag.job.to_owned()])?;
         let job = declared_name(flag.job);
         if !records.contains_key(job) {
@@ -81,6 +88,7 @@ pub(super) async fn select(
             return Err(Failure::misuse(message, "name a job that needs it, or leave this --from out").into());
         }
         let runs = &records[declared_name(flag.job)];
+        let mut warned = HashSet::new();
         for job in &replaced {
             let record = match choices[job.name.as_str()] {
                 Some(run) => named_run(workflow, job.declared_name(), run, runs)?,
@@ -96,6 +104,14 @@ pub(super) async fn select(
                     ending(state)
                 ));
             }
+            for (name, recorded) in other_params(workflow, job, record) {
+                if warned.insert(name) {
+                    terminal.warning(&format!(
+                        "run {} stands in for {}, although it had {name}={recorded:?}, and this command has another value",
+                        record.run.name, job.name
+                    ));
+                }
+            }
             stand_ins.insert(job.name.clone(), record.clone());
         }
         terminal.progress(&match &replaced[..] {
@@ -104,6 +120,13 @@ pub(super) async fn select(
         });
     }
     Ok(Selection { jobs: jobs.into_iter().cloned().collect(), stand_ins })
+}
+
+/// The run's value of each param that the job reads, where that differs from the workflow's.
+fn other_params<'a>(workflow: &Workflow, job: &Job, record: &'a RunRecord) -> BTreeMap<&'a String, &'a String> {
+    let current = shown_params(&workflow.params);
+    let is_read = |name: &String| workflow.params_by_job.get(job.declared_name()).is_some_and(|it| it.contains(name));
+    record.run.plan.params.iter().filter(|(name, value)| is_read(name) && current.get(*name) != Some(value)).collect()
 }
 
 fn ending(state: RunState) -> &'static str {
@@ -182,14 +205,14 @@ fn check_usable(
     backend: &dyn Backend,
 ) -> Result<(), Failure> {
     let has_folder = backend.output_folder(run).is_some();
-    let successor = runs.iter().find(|other| other.run.output == run.output && other.run.created > run.created);
+    let successor = takeover::successor(run, runs);
     let reads_storage = capabilities(run.gang().backend).has_pods && workflow.storage.is_some();
     let (fault, hint) = if !status.is_finished() {
         ("it is still running".to_owned(), "`podwright wait` waits for it")
     } else if has_folder && !backend.has_output(run) {
         ("its output folder has been removed".to_owned(), "name another run, or run the job again")
     } else if let Some(successor) = successor {
-        (format!("run {} has taken over its output folder", successor.run.name), "give --from that run instead")
+        (format!("run {} has taken over its output folder", successor.name), "give --from that run instead")
     } else if reads_storage && run.gang().storage != workflow.storage {
         ("its output is not on this workflow's `storage`".to_owned(), "set `storage` back to what that run had")
     } else {

@@ -160,11 +160,15 @@ pub(super) async fn status(
     if !invocation.json {
         invocation.terminal.print(&submission_details(record, &summary.jobs));
     }
+    warn_if_unsupervised(invocation, backend, record).await;
+    Ok(())
+}
+
+pub(super) async fn warn_if_unsupervised(invocation: &Invocation, backend: &dyn Backend, record: &SubmissionRecord) {
     if !record.status.is_finished() && !backend.submissions().is_supervised(&record.submission).await {
         let name = &record.submission.name;
         invocation.terminal.warning(&format!("submission {name} has no supervisor; `podwright wait` starts one"));
     }
-    Ok(())
 }
 
 /// An interrupt leaves the submission running.

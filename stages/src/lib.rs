@@ -25,7 +25,7 @@ mod unusable_files;
 pub use dev::{DevHost, DevOptions, DevOutcome, develop};
 pub use explain::Explain;
 pub use launch::unpack_code;
-pub use launch::{Schedule, failure_of};
+pub use launch::{Schedule, failure_of, shown_params};
 pub use lock_file::{Pin, lock};
 pub use lower::execute;
 pub use lower::push_own_program;

@@ -70,3 +70,11 @@ fn a_line_has_the_time_at_which_it_was_written_and_the_log_stays_raw() {
     std::fs::remove_file(&files_named(&project, "log.times")[0]).unwrap();
     assert_eq!(project.run("logs job --timestamps").ok().says("has no times").log("job/rank-0"), ["early", "late"]);
 }
+
+#[test]
+fn the_flags_of_tail_lead_to_those_of_logs() {
+    let project = Project::empty();
+    project.run("logs -f job").exits(2).says("write --follow");
+    project.run("logs job -f").exits(2).says("write --follow");
+    project.run("logs job -n 5 --backend local").exits(2).says("write --tail 5");
+}

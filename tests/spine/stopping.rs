@@ -51,3 +51,15 @@ fn a_program_with_no_handler_does_not_wait_for_its_grace() {
     let output = project.spawn("run --json").wait_for("] up").signal("INT").finish().exits(130);
     assert_eq!(output.summary().ranks("job", "exitCode"), [143]);
 }
+
+#[test]
+fn cancelling_a_job_names_the_older_run_that_goes_on() {
+    let project = Project::new(
+        "{version: 1, name: w, params: {s: 600}, jobs: {job: {roles: [{name: r, image: scratch, command: [sleep, '${{ params.s }}']}]}}}",
+    );
+    let older = project.summary("run --detach").run("job");
+    project.run("run --set s=0").ok();
+    project.run("cancel job").ok().says("had already succeeded").says(&format!("`podwright cancel {older}`"));
+    project.run(&format!("cancel {older}")).ok().says("is cancelled");
+    project.run("cancel job").ok().never_says("warning");
+}

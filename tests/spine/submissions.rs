@@ -144,6 +144,7 @@ fn a_new_supervisor_launches_nothing_again() {
     shell(Command::new("sh").args(["-c", &format!("kill -KILL {pid}")]));
     eventually("the supervisor's end", || (!is_alive(&pid)).then_some(()));
     project.run(&format!("status {name}")).ok().says("has no supervisor");
+    project.spawn(&format!("logs {name} --follow")).wait_for("has no supervisor").signal("INT").finish();
     assert_eq!(project.summary("gc --all").0["removedRuns"], json!([]));
     let mut wait = project.spawn(&format!("wait {name}"));
     wait.wait_for("one is started");

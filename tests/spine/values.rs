@@ -93,6 +93,53 @@ fn a_finished_run_stands_in_whatever_was_edited_and_its_job_builds_nothing() {
 }
 
 #[test]
+fn whoever_counts_on_an_output_is_told_that_it_was_taken_over_or_removed() {
+    let project = pipeline();
+    let summary = project.summary("run");
+    let (train, eval) = (summary.run("train"), summary.run("eval"));
+    let commands = [format!("status {train}"), format!("download {train} --list"), format!("rerun {eval}")];
+    for command in &commands {
+        project.run(command).ok().never_says("warning");
+    }
+    std::fs::remove_dir_all(summary.0["jobs"]["prepare"]["output"].as_str().unwrap()).unwrap();
+    project.run(&format!("rerun {eval}")).ok().says("the output of prepare").says("has been removed");
+    project.run("run prepare --resume prepare").exits(2).says("its output folder has been removed");
+
+    let successor = project.summary("run train --resume train").run("train");
+    for command in &commands {
+        project.run(command).ok().says("taken over").says(&successor);
+    }
+    let again = project.summary(&format!("rerun {eval}")).run("eval");
+    project.run(&format!("rerun {again}")).ok().says("taken over");
+    project.run(&format!("status {successor}")).ok().never_says("warning");
+}
+
+#[test]
+fn resuming_in_a_folder_that_a_live_run_reads_gets_a_warning() {
+    let project = project(
+        "  train: {roles: [{ROLE, command: 'true'}]}\n  eval: {needs: train, roles: [{ROLE, command: sleep 600}]}\n",
+    );
+    let eval = project.summary("run --detach").run("eval");
+    project.run("run train --resume train").ok().says(&format!("run {eval} is still running, and may read"));
+    project.run("cancel eval").ok();
+    project.run("run train --resume train").ok().never_says("warning");
+}
+
+#[test]
+fn a_stand_in_that_had_another_value_of_its_own_param_gets_a_warning() {
+    let project = Project::new(
+        "{version: 1, name: w, params: {lr: 1, split: a}, jobs: {
+          train: {roles: [{name: r, image: scratch, command: [echo, '${{ params.lr }}']}]},
+          eval: {needs: train, roles: [{name: r, image: scratch, command: [echo, '${{ params.split }}']}]}}}",
+    );
+    let train = project.summary("run train --set lr=2").run("train");
+    project.run("run --from train").ok().says("although it had lr=\"2\"");
+    project.run("run --from train --set lr=2 --set split=b").ok().never_says("warning");
+    project.run(&format!("run --from {train}")).exits(2).says(&format!("--from train={train}"));
+    project.run("run train -- eval").ok().says("those are launched too");
+}
+
+#[test]
 fn a_job_that_is_needed_directly_wins_over_what_a_stand_in_was_built_on() {
     let project = pipeline();
     project.summary("run train");

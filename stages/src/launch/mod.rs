@@ -34,6 +34,7 @@ pub use self::failure::failure_of;
 pub(crate) use self::git::{GitAnswer, ask_git, no_git};
 pub(crate) use self::job_builds::{JobBuilds, RankImage, ShapeBuild};
 pub(crate) use self::load::load_image;
+pub use self::params::shown_params;
 pub(crate) use self::plan::{Plan, StagedPayloads, SupervisorSource};
 pub(crate) use self::render::render;
 pub use self::schedule::Schedule;

@@ -8,7 +8,7 @@ const LONGEST_VALUE: usize = 500;
 const CREDENTIAL_ENDINGS: [&str; 9] =
     ["token", "secret", "password", "passwd", "credentials", "apikey", "accesskey", "secretkey", "privatekey"];
 
-pub(super) fn shown_params(params: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+pub fn shown_params(params: &BTreeMap<String, String>) -> BTreeMap<String, String> {
     params.iter().map(|(name, value)| (name.clone(), shown_value(name, value))).collect()
 }
 

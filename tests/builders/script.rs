@@ -1,6 +1,7 @@
 //! The script builder, and through it what all builders do alike.
 
 use std::fs;
+use std::time::{Duration, SystemTime};
 
 use podwright_registry_mock::Registry;
 
@@ -56,6 +57,38 @@ fn an_earlier_builds_output_does_not_pass_for_a_new_one() {
     project.write("app/make.sh", "mkdir -p dist; touch dist/new");
     assert_eq!(Image::pull(&registry, &project.summary("build").images("job")[0]).below("ws/app/"), ["dist/new"]);
     project.write("app/make.sh", "true").run("build").exits(1).says("did not make its output dist");
+}
+
+#[test]
+fn a_file_that_was_built_by_hand_never_seems_newer_than_its_edited_source() {
+    let script = "if [ source -nt middle ]; then cp source middle; fi; mkdir dist; cp middle dist/made";
+    let project = project("", script);
+    let set_age = |name: &str, seconds: u64| {
+        let file = fs::File::open(project.path(name)).unwrap();
+        file.set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
+    };
+    project.write("app/middle", "1");
+    set_age("app/middle", 100);
+    for version in ["2", "3", "4"] {
+        project.write("app/source", version);
+        set_age("app/source", 50);
+        assert_eq!(printed(&project), version);
+    }
+}
+
+#[test]
+fn a_source_among_the_outputs_is_not_lost_in_silence() {
+    let project = project("", "echo yes > dist/made");
+    project.write("app/dist/made", "by hand").write("app/dist/model.py", "");
+    project.run("run").exits(1).says("copy lacks what is in `outputs`");
+    project.write("app/make.sh", "mkdir dist; echo yes > dist/made");
+    for _ in 0..2 {
+        project.run("run").ok().says("they do not ship: dist/model.py;");
+    }
+    project.write("app/.gitignore", "model.py").run("run").ok().never_says("warning");
+    project.replace("podwright.yaml", "[dist]", "[.]").write("app/make.sh", "true");
+    project.run("run").ok().never_says("warning");
+    assert_eq!(printed(&project), "by hand");
 }
 
 #[test]

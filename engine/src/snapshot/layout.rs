@@ -1,5 +1,5 @@
 //! Copies trees into a folder. A file that is already right keeps its mtime and any other gets a fresh one, since
-//! Cargo and make judge by mtimes.
+//! Cargo judges by mtimes.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};

@@ -48,6 +48,10 @@ impl Stat {
         self.file_type() == FileType::Directory
     }
 
+    pub fn modified(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_nanos(self.modified_nanos.max(0).unsigned_abs())
+    }
+
     pub(super) fn file_type(&self) -> FileType {
         FileType::from_raw_mode(self.mode)
     }

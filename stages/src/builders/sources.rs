@@ -1,9 +1,10 @@
 //! The files that a builder may read. It runs in a copy of exactly these, which are also what its key holds.
 
+use std::fs::File;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
-use podwright_engine::{Digest, Entry, EntryKind, Failure, Folder, Hasher, Key, Layout, Selection, Tree};
+use podwright_engine::{At, Digest, Entry, EntryKind, Failure, Folder, Hasher, Key, Layout, Selection, Stat, Tree};
 
 use super::cached::WorkspaceBuild;
 use super::files;
@@ -165,6 +166,28 @@ impl Sources {
     pub(super) async fn copied(&self, build: &WorkspaceBuild, work: &Folder) -> Result<PathBuf, Failure> {
         let (sources, work) = (self.clone(), work.path().to_owned());
         build.blocking(move |build, _| sources.copy_into(build, &work)).await
+    }
+
+    /// Gives the copy in `work` the real files' mtimes. In the order of copying, make could take a file that was built by
+    /// hand to be newer than its source. This blocks.
+    pub(super) fn copy_mtimes(&self, work: &Path) -> Result<(), Failure> {
+        for (root, tree) in &self.trees {
+            let copy = work.join(COPY).join(self.below_top(root));
+            for entry in tree.entries() {
+                let modified = match entry.kind {
+                    EntryKind::Link(_) => continue,
+                    // As it was scanned, so that it goes with the contents that were copied.
+                    EntryKind::File { .. } => entry.stat().modified(),
+                    EntryKind::Folder => match Stat::of_path(&root.join(&entry.path)) {
+                        Some(stat) => stat.modified(),
+                        None => continue,
+                    },
+                };
+                let path = copy.join(&entry.path);
+                File::open(&path).and_then(|file| file.set_modified(modified)).at("set the time of", &path)?;
+            }
+        }
+        Ok(())
     }
 
     fn copy_into(&self, build: &WorkspaceBuild, work: &Path) -> Result<PathBuf, Failure> {

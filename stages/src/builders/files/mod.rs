@@ -3,7 +3,7 @@
 mod git_comparison;
 mod selection;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use podwright_engine::{Failure, Key, Lookup, Planned, Produced, Stage, StageKey, Tree, blocking};
@@ -28,6 +28,16 @@ pub(crate) fn snapshot(context: &Context, workspace: &Workspace, leave_out: &[&s
     let tree = Arc::new(WorkspaceFiles::new(context, workspace, leave_out).scan()?.finish()?);
     context.note_input(|inputs| inputs.shipped.push(Arc::clone(&tree)));
     Ok(tree)
+}
+
+/// The workspace's files that are in these files or folders of it. None is read. This blocks.
+pub(super) fn paths_in(context: &Context, workspace: &Workspace, places: &[&str]) -> Result<Vec<PathBuf>, Failure> {
+    if !places.iter().any(|place| workspace.path.join(place).exists()) {
+        return Ok(Vec::new());
+    }
+    let scan = WorkspaceFiles::new(context, workspace, &[]).scan()?;
+    let paths = scan.entries().iter().filter(|entry| !entry.is_folder()).map(|entry| &entry.path);
+    Ok(paths.filter(|path| places.iter().any(|place| path.starts_with(place))).cloned().collect())
 }
 
 impl Files {

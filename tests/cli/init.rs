@@ -118,6 +118,36 @@ fn each_member_of_a_uv_workspace_that_has_a_program_gets_a_job_and_its_own_base(
 }
 
 #[test]
+fn a_training_script_is_found_under_its_other_usual_names() {
+    let files = [("pyproject.toml", "[project]"), ("src/m/__init__.py", ""), ("src/m/train.py", "")];
+    assert_init_writes(&files, &["[python3, -m, m.train]"]);
+    assert_init_writes(&[("config.py", "__main__"), ("train_net.py", "")], &["[python3, train_net.py]"]);
+}
+
+#[test]
+fn what_init_could_not_tell_is_said() {
+    for (files, expected) in [
+        (&["demo.py"][..], "its `command` is a guess: [python3, demo.py]"),
+        (&["requirements.txt"], "no program was found"),
+        (&["train.py", "environment.yml"], "environment.yml is not read"),
+    ] {
+        let project = Project::empty();
+        for file in files {
+            project.write(file, "");
+        }
+        project.run("init").ok().says(expected);
+    }
+    Project::empty().write("train.py", "").run("init").ok().never_says("warning");
+}
+
+#[test]
+fn folders_that_give_one_name_each_get_a_job() {
+    let files = ["a_b/train.py", "a-b/train.py", "a-b-2/train.py", "分类/train.py", "检测/train.py"].map(|it| (it, ""));
+    let workflow = assert_init_writes(&files, &["[a-b]", "[a-b-2]", "[a-b-3]", "[main]", "[main-2]"]);
+    assert_eq!(workflow.matches("path:").count(), 5);
+}
+
+#[test]
 fn files_that_cannot_be_understood_still_give_a_valid_workflow() {
     assert_init_writes(&[("pyproject.toml", "[project"), ("train.py", "import torch")], &["pytorch/pytorch:"]);
     assert_init_writes(&[("setup.py", "setup(install_requires=['torch==2.5.1'])")], &[TORCH_2_5, "name your program"]);

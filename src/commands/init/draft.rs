@@ -15,6 +15,8 @@ pub(super) struct Draft {
     pub framework: Option<&'static str>,
     pub image: String,
     pub command: String,
+    /// What the user should check.
+    pub doubts: Vec<String>,
 }
 
 impl Draft {
@@ -27,6 +29,7 @@ impl Draft {
             framework: None,
             image: "debian:stable-slim".to_owned(),
             command: command.to_owned(),
+            doubts: Vec::new(),
         }
     }
 }

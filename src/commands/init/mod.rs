@@ -5,6 +5,7 @@ mod dependencies;
 mod draft;
 mod python;
 
+use std::collections::HashSet;
 use std::fs;
 use std::io::Write;
 use std::path::Path;
@@ -46,14 +47,32 @@ fn find_projects(root: &Path, terminal: &Terminal) -> Vec<Draft> {
     if drafts.is_empty() {
         drafts.push(Draft::new(root, root, "echo \"rank $PODWRIGHT_RANK of $PODWRIGHT_SIZE\""));
     }
-    drafts.sort_by(|a, b| a.name.cmp(&b.name));
-    drafts.dedup_by(|a, b| a.name == b.name);
+    drafts.sort_by(|a, b| (&a.name, &a.path).cmp(&(&b.name, &b.path)));
+    drafts.dedup_by(|a, b| a.path == b.path);
+    make_names_distinct(&mut drafts);
     for draft in &mut drafts {
+        for doubt in &draft.doubts {
+            terminal.warning(&format!("job {}: {doubt}", draft.name));
+        }
         if git_sees_files(&root.join(&draft.path)) {
             draft.settings.insert(0, "files: git    # tracked files, and new ones that git does not ignore".to_owned());
         }
     }
     drafts
+}
+
+/// Folders such as `a_b` and `a-b` give one name. `drafts` are sorted by name.
+fn make_names_distinct(drafts: &mut [Draft]) {
+    let mut taken: HashSet<String> = drafts.iter().map(|draft| draft.name.clone()).collect();
+    for same in drafts.chunk_by_mut(|a, b| a.name == b.name) {
+        for draft in &mut same[1..] {
+            let mut number = 2;
+            while !taken.insert(format!("{}-{number}", draft.name)) {
+                number += 1;
+            }
+            draft.name = format!("{}-{number}", draft.name);
+        }
+    }
 }
 
 fn projects_in(root: &Path, folder: &Path, terminal: &Terminal) -> Vec<Draft> {

@@ -11,6 +11,7 @@ use super::draft::{Draft, children, list, relative};
 
 const PYPROJECT: &str = "pyproject.toml";
 const REQUIREMENTS: &str = "requirements.txt";
+const CONDA_FILES: [&str; 2] = ["environment.yml", "environment.yaml"];
 const TRAINING_SCRIPTS: [&str; 5] = ["train.py", "finetune.py", "scripts/train.py", "src/train.py", "tools/train.py"];
 const USUAL_SCRIPTS: [&str; 3] = ["main.py", "run.py", "app.py"];
 const NOT_SCRIPTS: [&str; 4] = ["setup.py", "conftest.py", "noxfile.py", "__init__.py"];
@@ -30,7 +31,7 @@ enum Program {
         entry: String,
     },
     File(String),
-    /// A package with a `__main__.py`.
+    /// For `python -m`.
     Module(String),
 }
 
@@ -160,19 +161,27 @@ impl Project {
         let file_among = |names: &[&str]| Some(Program::File(names.iter().find(|name| self.has(name))?.to_string()));
         script_where(&|name| ["train", "finetune", "fine-tune"].iter().any(|word| name.contains(word)))
             .or_else(|| file_among(&TRAINING_SCRIPTS))
+            .or_else(|| self.training_module())
             .or_else(|| script_where(&|name| normalised(name) == self.name()))
             .or_else(|| script_where(&|_| true))
             .or_else(|| file_among(&USUAL_SCRIPTS))
-            .or_else(|| self.runnable_package())
+            .or_else(|| self.package_with(&["__main__.py"]).map(Program::Module))
     }
 
-    fn runnable_package(&self) -> Option<Program> {
+    /// The first folder that can be imported, and that has all these files.
+    fn package_with(&self, files: &[&str]) -> Option<String> {
         let mut folders = children(&self.folder);
         if self.has(PYPROJECT) {
             folders.extend(children(&self.folder.join("src")));
         }
-        let package = folders.iter().find(|folder| folder.join("__main__.py").exists())?;
-        Some(Program::Module(package.file_name()?.to_str()?.to_owned()))
+        let package = folders.iter().find(|folder| files.iter().all(|file| folder.join(file).exists()))?;
+        Some(package.file_name()?.to_str()?.to_owned())
+    }
+
+    /// With no list of dependencies here, the package is rather a project of its own.
+    fn training_module(&self) -> Option<Program> {
+        self.dependency_file()?;
+        Some(Program::Module(format!("{}.train", self.package_with(&["__init__.py", "train.py"])?)))
     }
 
     /// Falls back on any Python file at the top.
@@ -182,7 +191,8 @@ impl Project {
                 children(&self.folder).iter().map(|path| relative(&self.folder, path)).collect();
             files.retain(|name| name.ends_with(".py") && !NOT_SCRIPTS.contains(&name.as_str()));
             let with_main = files.iter().find(|name| read_text(&self.folder.join(name)).contains("__main__"));
-            with_main.or(files.first()).cloned().map(Program::File)
+            let for_training = files.iter().find(|name| name.contains("train"));
+            for_training.or(with_main).or(files.first()).cloned().map(Program::File)
         })
     }
 
@@ -210,8 +220,7 @@ impl Project {
     fn builder_setting(&self, provided: &[&str]) -> Option<String> {
         let file = self.dependency_file()?;
         let mut keys = Vec::new();
-        let rivals = [REQUIREMENTS, "environment.yml", "environment.yaml"];
-        if rivals.iter().any(|rival| *rival != file && self.has(rival)) {
+        if CONDA_FILES.iter().chain(&[REQUIREMENTS]).any(|rival| *rival != file && self.has(rival)) {
             keys.push(format!("requirements: {file}"));
         }
         let mut comment = "installs the dependencies";
@@ -239,6 +248,16 @@ impl Project {
             None => "[python3, --version]    # name your program here".to_owned(),
         };
         let mut draft = Draft::new(root, &self.folder, &command);
+        if program.is_none() {
+            draft.doubts.push("no program was found, so write yours in its `command`".to_owned());
+        } else if self.named_program().is_none() {
+            draft.doubts.push(format!("its `command` is a guess: {command}"));
+        }
+        if self.dependency_file().is_none()
+            && let Some(file) = CONDA_FILES.into_iter().find(|file| self.has(file))
+        {
+            draft.doubts.push(format!("{file} is not read; list the packages that the image lacks in {REQUIREMENTS}"));
+        }
         draft.framework = framework.map(Framework::name);
         draft.settings.extend(self.builder_setting(&base.provided));
         if framework == Some(Framework::Torch) && base.provided.is_empty() && dependencies.has("torch") {

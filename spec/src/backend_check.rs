@@ -28,6 +28,21 @@ impl Workflow {
         if problems.is_empty() { Ok(()) } else { Err(self.source.problems(problems)) }
     }
 
+    /// Warnings for a backend that has no pods. `import` puts a part of some commands there.
+    pub fn commands_in_pods(&self, jobs: &[Job]) -> Problems {
+        let mut problems = Vec::new();
+        for shape in jobs.iter().flat_map(|job| &job.shapes) {
+            let mut containers =
+                shape.settings.pod.iter().filter_map(|pod| pod["spec"]["containers"].as_array()).flatten();
+            if containers.any(|it| it["name"] == "main" && it.get("args").or(it.get("command")).is_some()) {
+                let message =
+                    "this role runs without the words that `pod` gives its command, since only Kubernetes reads those";
+                problems.push(Problem::at(shape.span, message, "write the whole command in the role's `command`"));
+            }
+        }
+        self.source.problems(problems)
+    }
+
     fn check_shape(&self, needs: BackendNeeds, job: &Job, rank: &Rank, problems: &mut Vec<Problem>) {
         let shape = &job.shapes[rank.shape];
         // Of an MPI job's ranks only the first runs a command, and it is known to have one.

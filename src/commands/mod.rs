@@ -95,6 +95,9 @@ fn validate(invocation: &Invocation, summary: &mut Summary) -> Result<(), Fatal>
     invocation.registry(&workflow)?;
     if let Some(backend) = invocation.named_backend(&RunLocation::of(&workflow))? {
         workflow.check_for(capabilities(backend).with(&workflow).needs(), &workflow.jobs)?;
+        if !capabilities(backend).has_pods {
+            invocation.terminal.warnings(&workflow.commands_in_pods(&workflow.jobs));
+        }
     }
     summary.jobs.extend(workflow.jobs.iter().map(|job| (job.name.clone(), JobSummary::unlaunched(job, &[]))));
     let mut jobs = Vec::new();

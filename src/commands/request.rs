@@ -81,6 +81,9 @@ pub(super) async fn launch_request(
         request.jobs = selection.jobs;
         stand_ins = selection.stand_ins;
     }
+    if !capabilities(kind).has_pods {
+        invocation.terminal.warnings(&workflow.commands_in_pods(&request.jobs));
+    }
     let mut resume = None;
     if let Some(name) = &flags.resume {
         let record = runs::load(invocation, &*backend, kind, name).await?;

@@ -108,3 +108,17 @@ fn an_imported_pytorch_job_with_only_its_image_changed_runs_on_the_cluster() {
     cluster.project.env.remove("PODWRIGHT_REGISTRY");
     cluster.run("run").ok().says("[train/master-0] sum 3").says("[train/worker-1] sum 3");
 }
+
+#[test]
+fn a_command_that_only_kubernetes_would_run_whole_is_never_cut_short_in_silence() {
+    let project = Project::empty();
+    let container = "{name: pytorch, image: scratch, command: [echo], args: ['$(NAME)']}";
+    let replicas = format!("{{Master: {{template: {{spec: {{containers: [{container}]}}}}}}}}");
+    let head = "apiVersion: kubeflow.org/v1\nkind: PyTorchJob\nmetadata: {name: demo}";
+    project.write("job.yaml", format!("{head}\nspec: {{pytorchReplicaSpecs: {replicas}}}"));
+    project.write("podwright.yaml", project.run("import job.yaml").ok().stdout);
+    project.run("validate").ok().never_says("warning");
+    for command in ["validate", "run", "run"] {
+        project.run(&format!("{command} --backend local")).ok().says("runs without the words that `pod` gives");
+    }
+}

@@ -4,6 +4,7 @@ mod gang;
 mod operator_variables;
 mod overlay;
 mod pod;
+mod references;
 mod replica_job;
 mod runtime;
 mod train_job;

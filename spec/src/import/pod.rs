@@ -1,5 +1,6 @@
 //! Turns a pod template into a role's settings. What has no setting of its own goes into `pod`.
 
+use super::references;
 use super::unread::{Notes, UnreadKeys};
 use super::write::{Map, Yaml};
 use crate::problem::Problem;
@@ -42,6 +43,7 @@ pub(super) fn convert(template: &Node, rules: &PodRules, role: &mut Map, notes: 
     // The rest of the container, which stays in Kubernetes' own words.
     let mut main = Map::default();
 
+    references::note_broken(template, name_of(main_node), notes);
     spec.skip(rules.moved_keys);
     container.skip(&["name"]);
     role.set("image", Yaml::copy(container.take("image").ok_or_else(|| missing("image"))?));
@@ -83,9 +85,14 @@ pub(super) fn convert(template: &Node, rules: &PodRules, role: &mut Map, notes: 
         kept_containers.push(Yaml::Map(main.named("main")));
     }
     for node in containers {
-        if !std::ptr::eq(node, main_node) {
-            kept_containers.push(Yaml::copy(node));
+        if std::ptr::eq(node, main_node) {
+            continue;
         }
+        if name_of(node) == Some("main") {
+            let hint = "give it another name in the workflow, or its settings go to the rank";
+            notes.add(node.span, "this container has the name that Podwright gives the rank's own", hint);
+        }
+        kept_containers.push(Yaml::copy(node));
     }
     let mut rest = Map::default();
     rest.copy_entries(&spec.rest());

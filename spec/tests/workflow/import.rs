@@ -243,3 +243,30 @@ fn priority_classes_and_grace_periods_become_the_jobs() {
     let (job, notes) = with_pods("runPolicy: {schedulingPolicy: {priorityClass: mid}}", "", "");
     assert_eq!((job.policy.priority_class.as_deref(), &*notes), (Some("mid"), ""));
 }
+
+#[test]
+fn references_to_the_containers_name_and_to_the_operators_labels_are_noted() {
+    let from = |source: &str| format!("name: pytorch, env: [{{name: A, valueFrom: {source}}}]");
+    let selector = "{labelSelector: {matchLabels: {training.kubeflow.org/job-name: demo}}}";
+    let affinity =
+        format!("affinity: {{podAntiAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: [{selector}]}}}}");
+    let annotated = |annotation: &str| {
+        torch("name: pytorch", "")
+            .replace("template: {", &format!("template: {{metadata: {{annotations: {{{annotation}}}}}, "))
+    };
+    for (manifest, expected) in [
+        (torch(&from("{resourceFieldRef: {containerName: pytorch}}"), ""), "now named `main`"),
+        (annotated("kubectl.kubernetes.io/default-container: pytorch"), "now named `main`"),
+        (annotated("container.apparmor.security.beta.kubernetes.io/pytorch: unconfined"), "now named `main`"),
+        (
+            torch(&from("{fieldRef: {fieldPath: \"metadata.labels['training.kubeflow.org/replica-index']\"}}"), ""),
+            "label",
+        ),
+        (torch("name: pytorch", &affinity), "do not get this label"),
+        (torch("name: pytorch}, {name: main, image: other", ""), "give it another name"),
+    ] {
+        let notes = convert(&manifest).1;
+        assert!(notes.contains(expected), "no {expected:?} in {notes:?} for {manifest}");
+    }
+    assert_eq!(convert(&annotated("team: pytorch")).1, "");
+}

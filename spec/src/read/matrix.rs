@@ -114,8 +114,18 @@ impl<'a> MatrixReader<'a> {
         for item in items {
             // Without brackets, even quotes leave it open: `"${{ params.rates }}"` needs them anyway.
             let is_one_value = item.is_quoted() && entry.node.text().is_none();
-            let check =
-                |text: &str| if is_one_value { any_text(text) } else { slips::unquoted_value(text, items.len() == 1) };
+            let check = |text: &str| {
+                if is_one_value {
+                    return any_text(text);
+                }
+                slips::unquoted_value(text, items.len() == 1).map_err(|fault| match item.text() {
+                    Some(typed) if typed != text => Fault::new(
+                        fault.message,
+                        format!("--matrix gives a key several values; if it is meant as one, write [{typed:?}]"),
+                    ),
+                    _ => fault,
+                })
+            };
             let Some(value) = reader.value(Some(item), check) else { continue };
             if !seen.insert(value.clone()) {
                 let hint = "keep one; to run the same thing twice, add a key such as `seed`";

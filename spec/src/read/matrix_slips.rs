@@ -25,8 +25,9 @@ pub(super) fn is_several_numbers(text: &str) -> bool {
 
 /// As `1-5`, `1..5` or `range(5)`.
 pub(super) fn is_range(text: &str) -> bool {
-    let is_whole = |text: &str| text.parse::<u64>().is_ok();
-    let has_bounds = |sign: &&str| text.split_once(sign).is_some_and(|(from, to)| is_whole(from) && is_whole(to));
+    // A month, as `2024-01`, does not rise.
+    let rises = |(from, to): (&str, &str)| matches!((from.parse::<u64>(), to.parse()), (Ok(from), Ok(to)) if from < to);
+    let has_bounds = |sign: &&str| text.split_once(sign).is_some_and(rises);
     text.starts_with("range(") || ["-", "..", "..."].iter().any(has_bounds)
 }
 
@@ -49,7 +50,7 @@ pub(super) fn unquoted_value(text: &str, is_only: bool) -> Result<String, Fault>
     } else if has_lone_parenthesis(text) {
         ("is only a part of a value, since a comma ends it", "put each whole value in quotes".to_owned())
     } else if text.ends_with(',') {
-        ("ends in a comma, which would be part of the value", "remove it".to_owned())
+        ("ends in a comma, which would be part of the value", "remove it, or put the value in quotes".to_owned())
     } else if is_ellipsis(text) || (is_only && is_range(text)) {
         ("looks like a range, and a matrix has none", format!("list each value, as [1, 2, 3]; {or_quote}"))
     } else if is_several_numbers(text)

@@ -170,7 +170,19 @@ impl Patch {
 
 /// A key that is indented too far becomes a variable. Those that are likely names of variables are let through.
 fn warn_of_keys_among_variables(reader: &mut Reader, env: Option<&Node>) {
-    const LIKELY_VARIABLES: [&str; 7] = ["name", "image", "command", "platform", "timeout", "cache", "framework"];
+    const LIKELY_VARIABLES: [&str; 11] = [
+        "name",
+        "image",
+        "command",
+        "platform",
+        "timeout",
+        "cache",
+        "framework",
+        "labels",
+        "annotations",
+        "resources",
+        "env",
+    ];
     for entry in env.into_iter().flat_map(Node::entries) {
         let is_in = |table: Table| schema::keys(table).any(|key| key.name == entry.key);
         let hint = if LIKELY_VARIABLES.contains(&&*entry.key) {

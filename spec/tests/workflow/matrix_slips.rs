@@ -62,6 +62,13 @@ fn what_pythons_lists_allow_is_never_taken_in_pieces() {
 }
 
 #[test]
+fn a_month_is_no_range_and_a_params_slip_keeps_the_param() {
+    assert_eq!(read(with_matrix("lr: 2024-01")).jobs.len(), 1);
+    let problems = read_with(with_matrix("lr:\n  - ${{ params.n }}"), &[("n", "1,2")]).unwrap_err();
+    assert!(problems.to_string().contains("write [\"${{ params.n }}\"]"), "{problems}");
+}
+
+#[test]
 fn what_is_meant_as_one_value_is_taken() {
     for (lines, values) in [
         ("lr: ['0.1, 0.01']", &["0.1, 0.01"][..]),

@@ -70,7 +70,7 @@ fn a_replacement_that_cannot_do_what_was_meant_gets_a_warning() {
 fn a_key_that_is_indented_wrongly_is_named() {
     warned(in_role("env: {A: 1, replicas: 4}"), "`replicas` is inside `env`");
     warned(in_role("env: {stallTimeout: 5m}"), "beside `roles`");
-    assert!(read(in_role("env: {name: a, timeout: 5, REPLICAS: 4}")).warnings.is_empty());
+    assert!(read(in_role("env: {name: a, labels: /a.csv, timeout: 5, REPLICAS: 4}")).warnings.is_empty());
     warned(in_role("replicas: 2, overrides: [{index: 1}], env: {A: 1}"), "this override sets nothing");
     refused(at_top("slurm: {options: {host: login}}"), "directly in the workflow's `slurm`");
 }

@@ -121,7 +121,7 @@ fn each_member_of_a_uv_workspace_that_has_a_program_gets_a_job_and_its_own_base(
 fn a_training_script_is_found_under_its_other_usual_names() {
     let files = [("pyproject.toml", "[project]"), ("src/m/__init__.py", ""), ("src/m/train.py", "")];
     assert_init_writes(&files, &["[python3, -m, m.train]"]);
-    assert_init_writes(&[("config.py", "__main__"), ("train_net.py", "")], &["[python3, train_net.py]"]);
+    assert_init_writes(&[("constraints.py", "__main__"), ("train_net.py", "")], &["[python3, train_net.py]"]);
 }
 
 #[test]

@@ -191,7 +191,7 @@ impl Project {
                 children(&self.folder).iter().map(|path| relative(&self.folder, path)).collect();
             files.retain(|name| name.ends_with(".py") && !NOT_SCRIPTS.contains(&name.as_str()));
             let with_main = files.iter().find(|name| read_text(&self.folder.join(name)).contains("__main__"));
-            let for_training = files.iter().find(|name| name.contains("train"));
+            let for_training = files.iter().find(|name| name.split(['_', '-', '.']).any(|word| word == "train"));
             for_training.or(with_main).or(files.first()).cloned().map(Program::File)
         })
     }

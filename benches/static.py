@@ -13,11 +13,11 @@ RUNS = 20
 
 def main(stack: ExitStack) -> None:
     registry.start(stack)
-    static, own = StaticPodwright(), Podwright()
+    static, own, peer = StaticPodwright(), Podwright(), Crane(piped=True)
     contest = Contest(workspace(1))
     cases = [FIRST, UNCHANGED, EDIT]
     for case in cases:
-        contest.rounds(case, [static, own, Crane(piped=True)], RUNS)
+        contest.rounds(case, [static, own, peer], RUNS)
         if contest.images[static] != contest.images[own]:
             sys.exit(f"{case}: the two programs made different images")
     contest.check_files(static)

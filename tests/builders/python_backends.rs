@@ -49,6 +49,22 @@ fn what_a_setup_py_reads_through_another_program_is_never_stale() {
 
 #[test]
 #[ignore = "needs uv and Python"]
+fn a_file_that_was_generated_by_hand_never_seems_newer_than_its_edited_source() {
+    let indexes = Indexes::start([]);
+    let project = indexes.project("python: {}");
+    // As Cython chooses between a .pyx and its .c.
+    let setup = "import os, setuptools\n\
+        texts = {name: open(name).read() for name in ['value.c', 'value.pyx']}\n\
+        setuptools.setup(name='app', version=texts[max(texts, key=os.path.getmtime)], py_modules=[])";
+    project.write("app/setup.py", setup).write("app/main.py", script("", "") + "main()");
+    project.write("app/value.c", "1").set_age("app/value.c", 100);
+    for version in ["2", "3", "4"] {
+        assert_eq!(printed(project.write("app/value.pyx", version).set_age("app/value.pyx", 50)), version);
+    }
+}
+
+#[test]
+#[ignore = "needs uv and Python"]
 fn dynamic_dependencies_are_never_taken_from_another_machines_build() {
     let (indexes, registry) = (tools(), Registry::start());
     let project =

@@ -168,5 +168,9 @@ fn a_project_with_machine_code_is_not_installed_into_an_image_in_silence() {
     project.write("app/main.py", "import ctypes, glob; print(ctypes.CDLL(glob.glob('./fast*.so')[0]).answer())");
     assert_eq!(printed(&project), "42");
     assert_eq!(printed(project.replace("app/fast.c", "42", "43")), "43");
+    let library = "import sysconfig; print('fast' + sysconfig.get_config_var('EXT_SUFFIX'), end='')";
+    let library = shell(project.tool("python3").args(["-c", library]));
+    project.write(format!("app/{library}"), "built by hand").run("run").says(".so, but the older copy");
+    std::fs::remove_file(project.path("app").join(library)).unwrap();
     project.write("app/requirements.txt", "-e .").run("build").exits(1).says("has compiled code").says("run:");
 }

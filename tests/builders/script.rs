@@ -1,7 +1,6 @@
 //! The script builder, and through it what all builders do alike.
 
 use std::fs;
-use std::time::{Duration, SystemTime};
 
 use podwright_registry_mock::Registry;
 
@@ -63,15 +62,9 @@ fn an_earlier_builds_output_does_not_pass_for_a_new_one() {
 fn a_file_that_was_built_by_hand_never_seems_newer_than_its_edited_source() {
     let script = "if [ source -nt middle ]; then cp source middle; fi; mkdir dist; cp middle dist/made";
     let project = project("", script);
-    let set_age = |name: &str, seconds: u64| {
-        let file = fs::File::open(project.path(name)).unwrap();
-        file.set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
-    };
-    project.write("app/middle", "1");
-    set_age("app/middle", 100);
+    project.write("app/middle", "1").set_age("app/middle", 100);
     for version in ["2", "3", "4"] {
-        project.write("app/source", version);
-        set_age("app/source", 50);
+        project.write("app/source", version).set_age("app/source", 50);
         assert_eq!(printed(&project), version);
     }
 }

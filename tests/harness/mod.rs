@@ -16,7 +16,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use tempfile::TempDir;
 
@@ -122,6 +122,12 @@ impl Project {
 
     pub fn write_program(&self, relative: &str, contents: impl AsRef<[u8]>) -> &Self {
         fs::set_permissions(self.write(relative, contents).path(relative), fs::Permissions::from_mode(0o755)).unwrap();
+        self
+    }
+
+    pub fn set_age(&self, relative: &str, seconds: u64) -> &Self {
+        let file = fs::File::open(self.path(relative)).unwrap();
+        file.set_modified(SystemTime::now() - Duration::from_secs(seconds)).unwrap();
         self
     }
 

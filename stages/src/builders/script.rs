@@ -68,8 +68,7 @@ impl Builder for Script {
     async fn build(&self, build: &WorkspaceBuild, facts: &Facts) -> Result<Product, Failure> {
         let work = build.context.store.work_folder(facts.work_folder).await?;
         let folder = facts.sources.copied(build, &work).await?;
-        let (sources, work_path) = (facts.sources.clone(), work.path().to_owned());
-        build.blocking(move |_, _| sources.copy_mtimes(&work_path)).await?;
+        facts.sources.copy_mtimes(build, &work).await?;
         let program = self.command.first().map_or("", String::as_str);
         let mut tool = Tool::new(build, program, &folder, INSTALL)
             .args(self.command.iter().skip(1))

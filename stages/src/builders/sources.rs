@@ -169,8 +169,13 @@ impl Sources {
     }
 
     /// Gives the copy in `work` the real files' mtimes. In the order of copying, make could take a file that was built by
-    /// hand to be newer than its source. This blocks.
-    pub(super) fn copy_mtimes(&self, work: &Path) -> Result<(), Failure> {
+    /// hand to be newer than its source.
+    pub(super) async fn copy_mtimes(&self, build: &WorkspaceBuild, work: &Folder) -> Result<(), Failure> {
+        let (sources, work) = (self.clone(), work.path().to_owned());
+        build.blocking(move |_, _| sources.set_mtimes_in(&work)).await
+    }
+
+    fn set_mtimes_in(&self, work: &Path) -> Result<(), Failure> {
         for (root, tree) in &self.trees {
             let copy = work.join(COPY).join(self.below_top(root));
             for entry in tree.entries() {

@@ -164,7 +164,7 @@ impl WrittenFiles {
 
 /// An old `.egg-info` among the sources hides the metadata that is installed.
 fn is_read_by_python(path: &Path) -> bool {
-    is_python(path) || path.ends_with("PKG-INFO")
+    is_python(path) || is_shared_library(&path.to_string_lossy()) || path.ends_with("PKG-INFO")
 }
 
 fn is_work_file(path: &Path) -> bool {

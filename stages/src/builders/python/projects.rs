@@ -248,7 +248,7 @@ impl Stage for Projects {
     type Record = Record;
     type Output = Built;
     const KIND: &'static str = "build";
-    const REVISION: u32 = 2;
+    const REVISION: u32 = 3;
 
     async fn observe(&self, key: &mut Key) -> Result<Facts, Failure> {
         let build = &self.build;
@@ -313,6 +313,8 @@ impl Stage for Projects {
         let store = &self.build.context.store;
         // A new path each time, since uv remembers what it built from a path.
         let uv = Uv::prepare(&self.build, &facts.manifest, &facts.sources, &facts.indexes, store.new_folder()?).await?;
+        // Cython and setuptools judge by mtimes, as make does.
+        uv.copy_mtimes().await?;
         for files in &facts.files {
             files.add_git_history(&uv).await?;
         }

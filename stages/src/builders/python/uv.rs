@@ -88,6 +88,10 @@ impl<'a> Uv<'a> {
         Ok(uv)
     }
 
+    pub(super) async fn copy_mtimes(&self) -> Result<(), Failure> {
+        self.sources.copy_mtimes(self.build, &self.work).await
+    }
+
     pub(super) fn copy_root(&self) -> PathBuf {
         self.sources.copy_root(self.work.path()).0
     }

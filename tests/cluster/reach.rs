@@ -51,6 +51,7 @@ fn all_three_work_in_containers() {
     let project = in_containers(serving());
     let mut run = launch(&project);
     reach::check_exec(&project);
+    reach::check_unread_input(&project, 12 << 20);
     reach::check_shell_in_terminal(&project);
     reach::check_forward(&project, &mut run);
     project.run("download job --to direct").ok().never_says("(supervisor)");

@@ -52,7 +52,7 @@ pub fn check_exec(project: &Project) {
     let input = |name: &str| fs::File::open(project.outside(name)).unwrap();
     let echoed = project.command("exec job -- cat").stdin(input("input")).output().unwrap();
     assert!(echoed.status.success() && echoed.stdout == bytes, "{}", String::from_utf8_lossy(&echoed.stderr));
-    Running::start(project.command("exec job -- sh -c").arg("exit 3").stdin(input("input"))).finish().exits(3);
+    check_unread_input(project, 50_000);
 
     project.write("../script", "echo from $PODWRIGHT_RANK; exit $((PODWRIGHT_RANK * 5))");
     assert_eq!(Running::start(project.command("exec job").stdin(input("script"))).finish().ok().stdout, "from 0\n");
@@ -62,6 +62,12 @@ pub fn check_exec(project: &Project) {
 
     project.run("exec job -- no-such-program").exits(127).says("no-such-program");
     project.run("exec job --rank 2 -- true").exits(2).says("has no rank 2");
+}
+
+/// Kubernetes keeps the exit code only if the input fits in a pipe, for kubectl too.
+pub fn check_unread_input(project: &Project, bytes: usize) {
+    let input = fs::File::open(project.write("../unread", vec![0; bytes]).outside("unread")).unwrap();
+    Running::start(project.command("exec job -- sh -c").arg("exit 3").stdin(input)).finish().exits(3);
 }
 
 pub struct Tmux<'a>(pub &'a Project);

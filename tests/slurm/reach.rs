@@ -37,6 +37,7 @@ fn all_three_work_under_apptainer() {
     let site = spread(&web_server("httpd -p 127.0.0.1:8000"));
     let mut run = launch(&site);
     reach::check_exec(&site);
+    reach::check_unread_input(&site, 12 << 20);
     reach::check_shell_in_terminal(&site);
     reach::check_forward(&site, &mut run);
     assert_no_step_is_left(&site);
@@ -49,6 +50,7 @@ fn exec_and_download_work_without_images() {
     let site = spread("").without_images();
     let run = launch(&site);
     reach::check_exec(&site);
+    reach::check_unread_input(&site, 12 << 20);
 
     // On the login node, with the program that the job runs.
     let name = site.status()["run"].as_str().unwrap().to_owned();

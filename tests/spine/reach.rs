@@ -16,6 +16,7 @@ fn exec_runs_a_command_as_the_rank_would() {
     let mut run = launch(project.set("OF_THE_LAUNCH", "kept"));
     project.env.remove("OF_THE_LAUNCH");
     reach::check_exec(&project);
+    reach::check_unread_input(&project, 12 << 20);
     assert_eq!(exec(&project, "", "echo $OF_THE_LAUNCH").ok().stdout, "kept\n");
     assert_eq!(exec(&project, "--json", "echo text; exit 4").exits(4).says("text\n").summary().0["exitCode"], 4);
     project.run("exec job --all").exits(2).says("COMMAND");

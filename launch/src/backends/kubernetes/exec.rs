@@ -159,7 +159,7 @@ async fn receive(
     }
     Err(Error::transient(
         format!("the connection to pod {pod} was cut before the command ended"),
-        "the command may still be running there",
+        "the command may still be running there, or may have ended with much of its input unread",
     ))
 }
 

@@ -24,7 +24,10 @@ impl Project {
     pub fn on_cluster(mut self) -> OnCluster {
         let (registry, namespace) = (suite_setting("REGISTRY"), format!("test-{:x}", fastrand::u32(..)));
         self.write("podwright.yaml", self.read("podwright.yaml").replace("{bases}", &format!("{registry}/base")));
-        self.set("KUBECONFIG", suite_setting("KUBECONFIG")).set("PODWRIGHT_BACKEND", "kubernetes");
+        let kubeconfig = suite_setting("KUBECONFIG");
+        // Without the file, kubectl would try a default address.
+        assert!(std::path::Path::new(&kubeconfig).exists(), "the cluster is down: run `tests/cluster/cluster up`");
+        self.set("KUBECONFIG", kubeconfig).set("PODWRIGHT_BACKEND", "kubernetes");
         self.set("PODWRIGHT_NAMESPACE", &namespace).set("PODWRIGHT_REGISTRY", format!("{registry}/{namespace}"));
         let cluster = OnCluster { project: self, namespace };
         cluster.kubectl(&format!("create namespace {}", cluster.namespace));

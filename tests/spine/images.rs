@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use podwright_registry_mock::Registry;
 
@@ -94,10 +94,7 @@ fn a_command_a_param_or_an_mtime_builds_and_uploads_nothing() {
     let before = project.summary("build").images("job");
     registry.clear_log();
     project.replace("podwright.yaml", "[run,", "[walk,").replace("podwright.yaml", "name: third", "name: renamed");
-    fs::File::open(project.path("a/main.py"))
-        .unwrap()
-        .set_modified(SystemTime::now() - Duration::from_secs(999))
-        .unwrap();
+    project.set_age("a/main.py", 999);
     let summary = project.summary("build --set lr=2");
     assert_eq!((summary.ran(), summary.uploaded(), summary.images("job")), (vec![], 0, before));
     assert!(registry.requests().iter().all(|request| request.method == "HEAD"));
